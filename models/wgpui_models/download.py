@@ -1,0 +1,94 @@
+"""Fetch a model's configurations and safetensors weights into the Hugging Face cache."""
+
+import io
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants
+from tqdm import tqdm
+
+from wgpui_models import folders, hub
+from wgpui_models.errors import Cancelled, Refusal
+from wgpui_models.spec import ModelSpec
+
+
+def is_downloaded(spec: ModelSpec) -> bool:
+    """Whether the model needs no download. Never uses the network."""
+    if spec.repo is None:
+        return True
+    folder = hub.cached_folder(spec.repo)
+    try:
+        return folder is not None and bool(folders.check(folder))
+    except Refusal:
+        return False
+
+
+def download_size(spec: ModelSpec) -> int:
+    """The bytes still to fetch. Asks the hub, unless there are none."""
+    if spec.repo is None or is_downloaded(spec):
+        return 0
+    return sum(_missing(spec.repo, hub.listing(spec.repo)).values())
+
+
+def download(
+    spec: ModelSpec,
+    progress: Callable[[str, int, int], None] | None = None,
+    cancelled: Callable[[], bool] | None = None,
+) -> None:
+    """Fetch the files that are missing, calling `progress("download", bytes done, bytes in all)`."""
+    if spec.repo is None or is_downloaded(spec):
+        return
+    listing = hub.listing(spec.repo)
+    missing = _missing(spec.repo, listing)
+    total = sum(listing.files.values())
+    done = total - sum(missing.values())
+
+    def report(of_this_file: int) -> None:
+        if cancelled and cancelled():
+            raise Cancelled
+        if progress:
+            progress("download", min(done + of_this_file, total), total)
+
+    class Reporter(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO())
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            report(int(self.n))
+
+        def update_transfer(self, n: float | None = 1) -> None:
+            """Having this method tells the hub client to make one bar for a file, not a second for network bytes."""
+
+    with hub.explained(spec.repo):
+        _check_space(spec, total - done)
+        report(0)
+        folder = hub.fetch_configs(spec.repo, listing)
+        folders.read_configs(folder, folders.read_index(folder))
+        for name, size in missing.items():
+            huggingface_hub.hf_hub_download(spec.repo, name, revision=folder.name, tqdm_class=Reporter)
+            done += size
+            report(0)
+    folders.check(folder)
+
+
+def _missing(repo: str, listing: hub.Listing) -> dict[str, int]:
+    return {
+        name: size
+        for name, size in listing.files.items()
+        if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=listing.commit), str)
+    }
+
+
+def _check_space(spec: ModelSpec, needed: int) -> None:
+    cache = Path(constants.HF_HUB_CACHE)
+    cache.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(cache).free
+    if needed > free:
+        raise Refusal(
+            f"{spec.title} needs {needed / 1e9:.1f} GB more in {cache}, where {free / 1e9:.1f} GB is free. "
+            "Free some space, or set HF_HOME to a folder on a larger disk."
+        )

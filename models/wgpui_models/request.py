@@ -1,0 +1,177 @@
+"""What the user asks for, and the values that a model will really use. Imports no torch."""
+
+import math
+import re
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+from wgpui_models.catalog import CATALOG, STARTER, resolve
+from wgpui_models.errors import Refusal
+from wgpui_models.spec import ModelSpec
+
+MAX_SIDE = 4096
+MAX_FRAMES = 1025
+MAX_STEPS = 1000
+MAX_GUIDANCE = 50
+MAX_SEED = 2**63 - 1
+MAX_PROMPT_LENGTH = 20_000
+RANDOM_SEED = -1
+
+
+@dataclass(frozen=True)
+class Request:
+    """A field left at None takes the model's default. Every field is a JSON value."""
+
+    model: str = STARTER.name
+    prompt: str = ""
+    negative_prompt: str | None = None
+    image: str | None = None  # where the start image is kept; `generate` takes the picture itself
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    seconds: float | None = None  # another way to give `frames`
+    steps: int | None = None
+    guidance: float | None = None
+    seed: int | None = None  # None or -1 draws one
+
+
+@dataclass(frozen=True)
+class Settled:
+    request: Request  # every value filled in, with `seconds` turned into `frames`; settling it again changes nothing
+    notes: list[str]
+
+
+def settle(request: Request, image_size: tuple[int, int] | None = None, spec: ModelSpec | None = None) -> Settled:
+    """Fill in defaults, snap to the model's grid and check limits.
+
+    With `image_size`, the start image's width and height, a side that is left out follows the image's shape.
+    `spec` saves resolving `request.model` again.
+    """
+    spec = spec or resolve(request.model)
+    notes: list[str] = []
+    _check_image(spec, bool(request.image or image_size))
+    prompt = _text("prompt", request.prompt or "")
+    if not (prompt or spec.synthetic or request.image or image_size):
+        raise Refusal(f'The prompt is empty. Describe the video, such as "{spec.defaults.example_prompt}".')
+    negative = spec.defaults.negative_prompt if request.negative_prompt is None else request.negative_prompt
+    width, height = _size(spec, request, image_size, notes)
+    steps = spec.defaults.steps if request.steps is None else _whole("Steps", request.steps, 1, MAX_STEPS)
+    guidance = spec.defaults.guidance if request.guidance is None else request.guidance
+    random_seed = request.seed in (None, RANDOM_SEED)
+    settled = replace(
+        request,
+        model=spec.name,
+        prompt=prompt,
+        negative_prompt=_text("negative prompt", negative),
+        image=request.image or None,
+        width=width,
+        height=height,
+        frames=_frames(spec, request, notes),
+        seconds=None,
+        steps=steps,
+        guidance=float(_number("Guidance", guidance, 0, MAX_GUIDANCE)),
+        seed=secrets.randbelow(2**32) if random_seed else _whole("The seed", request.seed, 0, MAX_SEED),
+    )
+    if spec.words:
+        notes += _vocabulary_notes(spec, settled)
+    if spec.synthetic:
+        notes.append("The weights are synthetic: timings and memory are real, and the video is noise.")
+    return Settled(settled, notes)
+
+
+def _check_image(spec: ModelSpec, has_image: bool) -> None:
+    if has_image and spec.start_image == "refused":
+        able = ", ".join(name for name, row in CATALOG.items() if row.start_image != "refused")
+        raise Refusal(f"{spec.title} takes no start image. Remove the image, or choose one of {able}.")
+    if not has_image and spec.start_image == "required" and not spec.synthetic:
+        raise Refusal(f"{spec.title} needs a start image.")
+
+
+def _text(label: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise Refusal(f"The {label} must be text.")
+    if len(value) > MAX_PROMPT_LENGTH:
+        raise Refusal(f"The {label} has {len(value):,} characters. The limit is {MAX_PROMPT_LENGTH:,}.")
+    # A terminal in another encoding hands over lone surrogates, on which tokenizers and SQLite fail.
+    return value.encode(errors="replace").decode().strip()
+
+
+def _number(label: str, value: Any, lowest: float, highest: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= highest:
+        raise Refusal(f"{label} must be a number from {lowest:,} to {highest:,}, not {value!r}.")
+    return value
+
+
+def _whole(label: str, value: Any, lowest: int, highest: int) -> int:
+    if _number(label, value, lowest, highest) != int(value):
+        raise Refusal(f"{label} must be a whole number, not {value!r}.")
+    return int(value)
+
+
+def _nearest_multiple(value: float, multiple: int) -> int:
+    return math.floor(value / multiple + 0.5) * multiple
+
+
+def _size(spec: ModelSpec, request: Request, image_size: tuple[int, int] | None, notes: list[str]) -> tuple[int, int]:
+    def on_grid(side: float) -> int:
+        return min(max(_nearest_multiple(side, spec.side_multiple), spec.side_multiple), MAX_SIDE)
+
+    def given(label: str, side: int | None) -> int | None:
+        if side is None:
+            return None
+        used = on_grid(_whole(label, side, 1, MAX_SIDE))
+        if used != side:
+            notes.append(f"{label} {side:g} becomes {used}: this model's sides are multiples of {spec.side_multiple}.")
+        return used
+
+    width, height = given("Width", request.width), given("Height", request.height)
+    if image_size is None or (width and height):
+        return width or on_grid(spec.defaults.width), height or on_grid(spec.defaults.height)
+    aspect = image_size[0] / image_size[1]
+    area = spec.defaults.width * spec.defaults.height
+    free_width = height * aspect if height else math.sqrt(area * aspect)
+    free_height = width / aspect if width else math.sqrt(area / aspect)
+    size = width or on_grid(free_width), height or on_grid(free_height)
+    notes.append(f"The size is {size[0]}×{size[1]}, to follow the start image's shape.")
+    return size
+
+
+def _frames(spec: ModelSpec, request: Request, notes: list[str]) -> int:
+    def on_grid(frames: float) -> int:
+        return max(_nearest_multiple(frames - 1, spec.frame_multiple), 0) + 1
+
+    if request.seconds is not None:
+        if request.frames is not None:
+            raise Refusal("Give the length as frames or as seconds, not both.")
+        seconds = _number("Seconds", request.seconds, 0.01, MAX_FRAMES // spec.fps)
+        frames = on_grid(seconds * spec.fps)
+        notes.append(f"{seconds:g} s becomes {frames} frames: {frames / spec.fps:.2f} s at {spec.fps} frames a second.")
+        return frames
+    if request.frames is None:
+        return on_grid(spec.defaults.frames)
+    frames = on_grid(_whole("Frames", request.frames, 1, MAX_FRAMES))
+    if frames != request.frames:
+        notes.append(f"{request.frames:g} frames become {frames}: this model makes {spec.frame_multiple}n+1 frames.")
+    return frames
+
+
+def _vocabulary_notes(spec: ModelSpec, request: Request) -> list[str]:
+    typed = set(re.findall(r"[^\W_]+", request.prompt.lower()))
+    absent = {kind: words for kind, words in spec.words.items() if typed.isdisjoint(words)}
+    listed = "; ".join(f"{kind}: {', '.join(words)}" for kind, words in absent.items())
+    notes = []
+    if len(absent) == len(spec.words):
+        notes.append(
+            f"The starter model knows none of the words in this prompt, so it draws a shape at random. Its words are "
+            f"{listed}. For anything else, choose a Wan model."
+        )
+    elif absent:
+        notes.append(f"The prompt names no {' or '.join(absent)} that the starter knows ({listed}), so it picks one.")
+    trained = spec.defaults
+    if (request.width, request.height, request.frames) != (trained.width, trained.height, trained.frames):
+        notes.append(
+            f"The starter model was trained only at {trained.width}×{trained.height} and {trained.frames} frames. "
+            "At other sizes it may draw several shapes, or none."
+        )
+    return notes

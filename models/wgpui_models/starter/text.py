@@ -1,0 +1,27 @@
+"""The starter's word-level tokenizer and its text encoder, which is random and never trained."""
+
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+
+from wgpui_models import starter
+
+PAD, END, UNKNOWN = "<pad>", "</s>", "<unk>"
+VOCABULARY = (PAD, END, UNKNOWN, "a", "moving", *starter.COLOURS, *starter.SHAPES, *starter.DIRECTIONS)
+
+
+def build_tokenizer() -> PreTrainedTokenizerFast:
+    """Ignores letter case and punctuation. Every other word is the one unknown token."""
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, UNKNOWN))
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\W_]+"), behavior="removed")
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"$A {END}", special_tokens=[(END, VOCABULARY.index(END))]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END, unk_token=UNKNOWN)
+
+
+def build_text_encoder(width: int) -> UMT5EncoderModel:
+    config = UMT5Config(
+        vocab_size=len(VOCABULARY), d_model=width, d_kv=16, d_ff=2 * width, num_layers=1, num_heads=2, dropout_rate=0.0
+    )
+    return UMT5EncoderModel(config).eval().requires_grad_(False)

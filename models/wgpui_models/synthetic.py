@@ -1,0 +1,53 @@
+"""Build a published architecture with seeded random weights."""
+
+import zlib
+from typing import Any
+
+import accelerate
+import torch
+from torch import Tensor, nn
+
+from wgpui_models.spec import Config
+
+QUERY_NORMS, QUERY_SHARPNESS = {"norm_q", "query_norm"}, 2.5
+
+
+def skeleton(model_class: Any, config: Config) -> nn.Module:
+    """The model with real buffers and no memory behind its parameters."""
+    with accelerate.init_empty_weights(include_buffers=False):
+        if hasattr(model_class, "from_config"):
+            return model_class.from_config(dict(config))
+        return model_class(model_class.config_class(**config))
+
+
+def fill(model: nn.Module, label: str, dtype: torch.dtype, device: torch.device, home: torch.device) -> nn.Module:
+    """Give a skeleton the dtypes that `from_pretrained(dtype=dtype)` would, and weights seeded by `label`.
+
+    Weights are drawn on `device` one at a time and kept on `home`, so they don't depend on the placement.
+    """
+    generator = torch.Generator(device).manual_seed(zlib.crc32(label.encode()))
+    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    weights = {}
+    for name, parameter in model.named_parameters():
+        path = name.split(".")
+        drawn = _draw(path, torch.empty(parameter.shape, device=device), generator)
+        weights[name] = drawn.to(home, torch.float32 if in_fp32.intersection(path) else dtype)
+    model.load_state_dict(weights, strict=False, assign=True)
+    return model.to(home).eval()
+
+
+def noise(seed: int, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _draw(path: list[str], weight: Tensor, generator: torch.Generator) -> Tensor:
+    """Freshly initialised weights hide faults: a norm's ones can be skipped, and flat attention ignores RoPE."""
+    if path[-1] == "bias":
+        return weight.normal_(0, 0.02, generator=generator)
+    if path[-1] in ("weight", "gamma") and weight.squeeze().ndim < 2:
+        weight.normal_(1, 0.1, generator=generator)
+        return weight.mul_(QUERY_SHARPNESS) if QUERY_NORMS.intersection(path) else weight
+    if path[-1] == "weight":
+        bound = weight[0].numel() ** -0.5
+        return weight.uniform_(-bound, bound, generator=generator)
+    return weight.normal_(0, weight.shape[-1] ** -0.5, generator=generator)
