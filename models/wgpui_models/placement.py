@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import accelerate
 import torch
-from accelerate.hooks import CpuOffload, add_hook_to_module, remove_hook_from_module
+from accelerate.hooks import CpuOffload, ModelHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
+from transformers import PreTrainedModel
 
 Role = Literal["encoder", "denoiser", "vae"]
 GIB = 2**30
@@ -74,7 +75,7 @@ def apply(
     """
     taking_turns: list[nn.Module] = []
     for name, module in modules.items():
-        remove_hook_from_module(module, recurse=True)
+        _remove_hooks(module)
         if placement.keeps_on_device(roles[name]):
             continue
         module.to("cpu")
@@ -88,6 +89,8 @@ def apply(
     for name, module in modules.items():  # last, when the others have made room
         if placement.keeps_on_device(roles[name]):
             module.to(device)
+            if placement is Placement.STREAM_ENCODERS:
+                add_hook_to_module(module, _Resident(device))
 
 
 def end_turn(modules: Mapping[str, nn.Module]) -> None:
@@ -95,6 +98,24 @@ def end_turn(modules: Mapping[str, nn.Module]) -> None:
     for module in modules.values():
         if isinstance(getattr(module, "_hf_hook", None), _TakeTurns):
             module.to("cpu")
+
+
+def _remove_hooks(module: nn.Module) -> None:
+    if not hasattr(module, "_hf_hook"):
+        return
+    remove_hook_from_module(module, recurse=True)
+    for part in module.modules():  # accelerate leaves the class's own forward bound on each instance
+        if getattr(vars(part).get("forward"), "__func__", None) is type(part).forward:
+            del part.forward
+    if isinstance(module, PreTrainedModel):
+        module.tie_weights()  # streaming unties them, and UMT5's embedding table would go to the GPU twice
+
+
+class _Resident(ModelHook):
+    """Does nothing but name the device: a pipeline finds it from the hooks only if every component has one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.execution_device = device
 
 
 class _TakeTurns(CpuOffload):
