@@ -1,0 +1,37 @@
+"""Conv, norm, RoPE and attention ops behind one dispatch, with a tuner and a recorder. docs/api.md lists what is public."""
+
+from wgpui_kernels.benchmark import BenchRow, bench
+from wgpui_kernels.device import Limits, describe_device, measure_limits
+from wgpui_kernels.dispatch import compile_ahead, set_aside
+from wgpui_kernels.family_status import FamilyStatus, families
+from wgpui_kernels.ops import declared_ops
+from wgpui_kernels.policies import FAMILIES, PRECISIONS, Policy, policy, use
+from wgpui_kernels.recorder import Recording, record
+from wgpui_kernels.storage import home
+from wgpui_kernels.tuned import TuningFile, tuning_file
+from wgpui_kernels.tuner import TuningReport, tune
+
+__all__ = [
+    "FAMILIES",
+    "PRECISIONS",
+    "BenchRow",
+    "FamilyStatus",
+    "Limits",
+    "Policy",
+    "Recording",
+    "TuningFile",
+    "TuningReport",
+    "bench",
+    "compile_ahead",
+    "declared_ops",
+    "describe_device",
+    "families",
+    "home",
+    "measure_limits",
+    "policy",
+    "record",
+    "set_aside",
+    "tune",
+    "tuning_file",
+    "use",
+]

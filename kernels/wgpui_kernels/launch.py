@@ -1,0 +1,109 @@
+"""Launches Triton kernels, compiles them in parallel, and tells the recorder about every compile."""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from wgpui_kernels import recorder
+
+MAX_COMPILE_THREADS = 16
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int  # one grid axis: CUDA limits the other two to 65,535
+    args: tuple[Any, ...]
+    constants: Mapping[str, Any]
+
+    def __call__(self) -> None:
+        started = time.time()
+        binary = self.kernel[(self.programs,)](*self.args, **self.constants)
+        if binary is not None and binary.hash not in _loaded:  # a compile that nobody foresaw
+            _note(binary, started)
+            recorder.note_wait(time.time() - started)
+
+    def without_data(self) -> "Launch":
+        """The same launch to the compiler, holding no memory."""
+        return self._replace(args=tuple(_stand_in(arg) for arg in self.args))
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(*self.args, grid=(1,), **self.constants)
+
+    def identity(self) -> Hashable:
+        """Equal for launches that share a binary."""
+        types = tuple(_type_of(arg) for arg in self.args)
+        return self.kernel, types, tuple(sorted(self.constants.items()))
+
+
+class Compiling(NamedTuple):
+    kernel: str
+    future: Future[Any]
+
+
+_loaded: set[str] = set()
+_started: dict[Hashable, Compiling] = {}
+
+
+def _stand_in(arg: Any) -> Any:
+    if isinstance(arg, torch.Tensor):
+        return torch.empty(0, dtype=arg.dtype, device="meta")
+    return dataclasses.replace(arg, base=_stand_in(arg.base)) if hasattr(arg, "block_shape") else arg
+
+
+def _type_of(arg: Any) -> Hashable:
+    if hasattr(arg, "block_shape"):
+        return arg.base.dtype, tuple(arg.block_shape)
+    return arg.dtype if isinstance(arg, torch.Tensor) else type(arg)
+
+
+def _note(binary: Any, started: float) -> None:
+    _loaded.add(binary.hash)
+    written = max(Path(path).stat().st_mtime for path in binary.metadata_group.values())
+    recorder.note_compile(recorder.Compile(binary.name, started, time.time() - started, written < started - 0.01))
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILE_THREADS), thread_name_prefix="wgpui-compile")
+
+
+def _build(launch: Launch, device: torch.device) -> Any:
+    started = time.time()
+    with torch.cuda.device(device):
+        binary = launch.compile()
+        binary[(1, 1, 1)]  # builds the C launcher and loads the binary, which fails if it doesn't fit the GPU
+    if binary.hash not in _loaded:
+        _note(binary, started)
+    return binary
+
+
+def start_compiling(launch: Launch, device: torch.device) -> Compiling:
+    key = device, launch.identity()
+    if key not in _started:
+        launch.kernel.device_caches[device.index]  # made on first use, which threads must not race for
+        future = _pool().submit(_build, launch.without_data(), device)
+        _started[key] = Compiling(launch.kernel.__name__, future)
+    return _started[key]
+
+
+def abandon_queued_compiles() -> None:
+    for key, job in list(_started.items()):
+        if job.future.cancel():
+            del _started[key]
+
+
+def wait_for(jobs: Iterable[Compiling], cancelled: Callable[[], bool] = lambda: False) -> None:
+    """Failures stay in the futures."""
+    for job in jobs:
+        if not job.future.done():
+            with recorder.waiting_for_compile(job.kernel):
+                while wait([job.future], timeout=0.2).not_done:
+                    if cancelled():
+                        return

@@ -1,0 +1,90 @@
+"""Compiles every op's default launch for GPUs that are not here, and checks what can be seen without running it.
+
+python -m wgpui_kernels.offline [--targets sm_86 sm_90] [--dtypes bfloat16] [--ops conv]
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from wgpui_kernels.declaration import Case, Config, Draw, Op
+from wgpui_kernels.ops import declared_ops
+from wgpui_kernels.targets import TARGETS, Target
+
+MEMORY_BOUND = 10  # FLOPs per byte
+WIDE_LOAD = re.compile(r"ld\.global[.\w:]*\.(v4\.[bf]32|v2\.b64)|global_load_b128|buffer_load_b128")
+OTHER_SIZES = (8, 7)  # added to each size: multiples of 16 come and go, and 1 stops being 1
+
+
+class _AbsentGpu:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def get_current_device(self) -> str:
+        return self.target.name  # Triton keeps its binaries per device
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        if self.target.name.startswith("gfx"):
+            return GPUTarget("hip", self.target.name, 32)
+        return GPUTarget("cuda", self.target.capability, 32)
+
+
+def compile_for(target: Target, op: Op, args: tuple[Any, ...], config: Config | None = None) -> Any:
+    """The binary of one call, on its default launch unless another is given."""
+    import triton
+
+    triton.runtime.driver.set_active(_AbsentGpu(target))
+    kernels = op.kernels("triton")
+    _, launches = kernels.prepare(config or kernels.candidates(target, *args)[0], *args)
+    return launches[0].compile()
+
+
+def faults(target: Target, op: Op, case: Case, dtype: torch.dtype) -> Iterator[str]:
+    args = case(Draw("meta", dtype), 0)
+    if op.kernels("triton").refusal(target, *args) or (dtype == torch.bfloat16 and target.capability < 80):
+        return
+    binary = compile_for(target, op, args)
+    if binary.metadata.shared > target.shared_memory:
+        yield f"needs {binary.metadata.shared} bytes of shared memory, and the GPU has {target.shared_memory}"
+    cost = op.cost(*args)
+    assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
+    if cost.flops < MEMORY_BOUND * cost.bytes and not WIDE_LOAD.search(assembly):
+        yield "is bound by memory, but never loads 128 bits at a time"
+    if cost.flops >= MEMORY_BOUND * cost.bytes and dtype != torch.float32 and "mma" not in assembly:
+        yield "uses no tensor cores"
+    for grow in OTHER_SIZES:
+        if compile_for(target, op, case(Draw("meta", dtype), grow)).hash != binary.hash:
+            yield f"compiles again when its sizes grow by {grow}"
+
+
+def main() -> int:
+    ops, dtypes = declared_ops(), ["bfloat16", "float16", "float32"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--targets", nargs="+", choices=list(TARGETS), default=list(TARGETS))
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
+    parser.add_argument("--ops", nargs="+", choices=list(ops), default=list(ops))
+    options = parser.parse_args()
+    failed = False
+    for target in options.targets:
+        for dtype in options.dtypes:
+            for name in options.ops:
+                for label, case in ops[name].benchmarks.items():
+                    found = list(faults(TARGETS[target], ops[name], case, getattr(torch, dtype)))
+                    print(f"{target} {dtype} {name}, {label}: {'; '.join(found) or 'ok'}", flush=True)
+                    failed |= bool(found)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,15 @@
+"""One folder per op. A folder's `Op` objects are found by themselves."""
+
+import functools
+import importlib
+import pkgutil
+
+from wgpui_kernels.declaration import Op
+
+
+@functools.cache
+def declared_ops() -> dict[str, Op]:
+    folders = [
+        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__) if found.ispkg
+    ]
+    return {value.name: value for folder in folders for value in vars(folder).values() if isinstance(value, Op)}

@@ -1,0 +1,75 @@
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.attention.kernel import flash_attention
+from wgpui_kernels.ops.layout import aligned, ceil_div, dense, empty_dense, power_of_two, stride_unit
+from wgpui_kernels.ops.tiles import descriptor, no_tensor_cores, table
+from wgpui_kernels.targets import Target
+
+WHOLE_HEAD = 128  # a wider head is taken in slices
+MAX_TOKEN_STRIDE = 2**23  # offsets within a tile are 32-bit
+
+TILE = "BLOCK_M BLOCK_N num_warps num_stages"
+ROOMY = [(128, 128, 8, 3), (128, 64, 4, 2), (128, 64, 8, 3), (64, 64, 4, 3), (128, 128, 8, 2)]
+COMPACT = [(128, 32, 4, 3), (128, 64, 8, 2), (64, 64, 4, 2), (128, 64, 8, 3), (128, 64, 4, 2)]
+FP32 = [(32, 32, 4, 1), (64, 32, 8, 1)]
+
+WIDE_TILE = f"{TILE} BLOCK_D BLOCK_V"
+WIDE_ROOMY = [(64, 128, 4, 3, 64, 128), (128, 128, 8, 3, 64, 128), (128, 64, 8, 3, 64, 256), (64, 128, 4, 3, 128, 128)]
+WIDE_COMPACT = [(64, 64, 4, 3, 64, 128), (64, 128, 4, 2, 64, 128), (128, 64, 8, 3, 64, 128)]
+WIDE_FP32 = [(32, 32, 4, 2, 32, 128)]
+
+
+def refusal(target: Target, *args: Any) -> str | None:
+    return no_tensor_cores(target)
+
+
+def reservation(target: Target, large: bool, *args: Any) -> str:
+    return "PyTorch's fused attention is kept until a tuning finds Triton faster"
+
+
+def candidates(target: Target, q: Tensor, *rest: Any) -> list[Config]:
+    head_dim, fp32 = q.shape[-1], q.dtype == torch.float32
+    descriptors = int(target.descriptors and head_dim * q.element_size() % 16 == 0)
+    if head_dim > WHOLE_HEAD:
+        tiles = WIDE_FP32 if fp32 else WIDE_ROOMY if target.roomy else WIDE_COMPACT
+        return table(WIDE_TILE, tiles, DESCRIPTORS=descriptors)
+    block = max(16, power_of_two(head_dim))
+    narrow = FP32 if fp32 else ROOMY if target.roomy else COMPACT
+    return table(TILE, narrow, BLOCK_D=block, BLOCK_V=block, DESCRIPTORS=descriptors)
+
+
+def _readable(tensor: Tensor, unit: int) -> Tensor:
+    strides = tensor.stride()
+    return (
+        aligned(tensor, unit)
+        if min(strides) > 0 and strides[1] < MAX_TOKEN_STRIDE
+        else empty_dense(tensor).copy_(tensor)
+    )
+
+
+def prepare(
+    config: Config, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float
+) -> tuple[Tensor, list[Launch]]:
+    (batch, queries, heads, head_dim), keys = q.shape, k.shape[1]
+    out, unit = empty_dense(q), stride_unit(head_dim)
+    sources: list[Any] = [_readable(tensor, unit) for tensor in (q, k, v)]
+    strides = [stride // unit for source in sources for stride in source.stride()[:3]]
+    if config["DESCRIPTORS"]:
+        tiles = ("BLOCK_M", "BLOCK_D"), ("BLOCK_N", "BLOCK_D"), ("BLOCK_N", "BLOCK_V")
+        sources = [
+            descriptor(source, [1, config[tokens], 1, config[columns]])
+            for source, (tokens, columns) in zip(sources, tiles, strict=True)
+        ]
+    behind = queries + keys if window < 0 else min(window, queries + keys)
+    sizes = queries, keys, heads, heads // k.shape[2], behind, 0 if causal else behind
+    mask = None if key_mask is None else dense(key_mask).view(torch.uint8)
+    args = (*sources, mask, out, *sizes, *strides, scale * math.log2(math.e))
+    constants = {"HEAD_DIM": head_dim, "UNIT": unit, "BANDED": causal or window >= 0, **config}
+    programs = batch * heads * ceil_div(queries, config["BLOCK_M"]) * ceil_div(head_dim, config["BLOCK_V"])
+    return out, [Launch(flash_attention, programs, args, constants)]

@@ -1,0 +1,65 @@
+"""Attention in PyTorch. q, k, v and the result are [batch, tokens, heads, head_dim]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK_SCORES = 2**27  # elements of the score matrix, or of a dense mask, that may exist at once
+
+
+def _visible(q: Tensor, k: Tensor, first: int, key_mask: Tensor | None, causal: bool, window: int) -> Tensor | None:
+    """The mask for queries whose positions among the keys start at `first`."""
+    mask = None if key_mask is None else key_mask[:, None, None, :]
+    if not causal and window < 0:
+        return mask
+    ahead = (
+        torch.arange(k.shape[1], device=q.device) - torch.arange(first, first + q.shape[1], device=q.device)[:, None]
+    )
+    band = ahead <= (0 if causal else window)
+    if window >= 0:
+        band &= ahead >= -window
+    return band if mask is None else mask & band
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
+    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    grouped = q.shape[2] != k.shape[2]
+    out = F.scaled_dot_product_attention(*heads_first, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+    if mask is not None:  # backends disagree on a query that sees no key
+        out = out.masked_fill(~mask.any(-1, keepdim=True), 0)
+    return out.transpose(1, 2)
+
+
+def _by_chunks(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float
+) -> Tensor:
+    batch, queries, heads, _ = q.shape
+    step = max(1, CHUNK_SCORES // (batch * heads * k.shape[1]))
+    out = q.new_empty(q.shape)
+    for start in range(0, queries, step):
+        chunk = q[:, start : start + step]
+        mask = _visible(chunk, k, start + k.shape[1] - queries, key_mask, causal, window)
+        out[:, start : start + step] = _sdpa(chunk, k, v, mask, scale)
+    return out
+
+
+def reference(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float
+) -> Tensor:
+    if q.dtype == torch.float64:  # no fused kernel takes fp64
+        return _by_chunks(q, k, v, key_mask, causal, window, scale)
+    return _sdpa(q, k, v, _visible(q, k, k.shape[1] - q.shape[1], key_mask, causal, window), scale)
+
+
+def native(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float) -> Tensor:
+    if window < 0 and not causal:
+        return _sdpa(q, k, v, _visible(q, k, 0, key_mask, False, -1), scale).contiguous()
+    if window < 0 and key_mask is None and q.shape[1] == k.shape[1]:
+        return _sdpa(q, k, v, None, scale, causal=True).contiguous()
+    return _by_chunks(q, k, v, key_mask, causal, window, scale)
+
+
+def chunked_native(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float
+) -> Tensor:
+    return _by_chunks(q, k, v, key_mask, causal, window, scale)

@@ -1,0 +1,78 @@
+"""A VAE's norm over the channels of each pixel, with the SiLU that follows it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, dtype_of, nbytes, part
+from wgpui_kernels.dispatch import entry_point
+from wgpui_kernels.ops.channel_norm import torch_impl
+from wgpui_kernels.ops.layout import empty_dense, require
+
+LARGE_PIXELS = 8000
+
+
+def _case(*shape: int, weighted: bool = True, modulated: bool = False, silu: bool = True) -> Case:
+    def build(draw: Draw, grow: int) -> Args:
+        batch, *sizes, channels = shape
+        x = draw(batch, *(size + grow for size in sizes), channels, mean=0.3, scale=3)
+        weight = draw(channels, mean=1, scale=0.3) if weighted else None
+        scale, shift = (draw(batch, channels, scale=0.5), draw(batch, channels)) if modulated else (None, None)
+        return x, weight, scale, shift, 1e-8, silu
+
+    return build
+
+
+def _shrink(share: float, x: Tensor, *rest: Any) -> Args:
+    pixels = x.reshape(len(x), -1, x.shape[-1])
+    return pixels[:, : part(pixels.shape[1], share)], *rest
+
+
+def _describe(x: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Any, eps: float, silu: bool) -> str:
+    return f"{x.shape[-1]} channels" + ", modulated" * (scale is not None) + ", SiLU" * silu
+
+
+CHANNEL_NORM = Op(
+    name="channel_norm",
+    summary="Normalises each pixel's channels in the VAE, then applies SiLU.",
+    reference=torch_impl.reference,
+    native=torch_impl.native,
+    blank=lambda x, *_: empty_dense(x),
+    constants=lambda x, weight, scale, shift, eps, silu: (x.shape[-1], dtype_of(weight), dtype_of(scale), silu),
+    describe=_describe,
+    large=lambda x, *_: x.numel() >= LARGE_PIXELS * x.shape[-1],
+    cost=lambda x, *_: Cost(8 * x.numel(), 2 * nbytes(x)),
+    shrink=_shrink,
+    cases={
+        "one pixel": _case(1, 1, 1, 1, 96),
+        "96 channels": _case(2, 2, 3, 11, 96),
+        "160 channels, no SiLU": _case(1, 1, 5, 3, 160, silu=False),
+        "PixelNorm, modulated": _case(3, 1, 3, 5, 128, weighted=False, modulated=True),
+        "odd width": _case(1, 33, 13),
+    },
+    benchmarks={
+        "Wan 2.1, 96 channels": _case(1, 2, 480, 832, 96),
+        "Wan 2.1, 192 channels": _case(1, 2, 240, 416, 192),
+        "Wan 2.2, 256 channels": _case(1, 1, 352, 640, 256),
+        "Wan 2.2, 1024 channels": _case(1, 2, 88, 160, 1024),
+    },
+    families={"triton": f"{__name__}.host"},
+)
+_call = entry_point(CHANNEL_NORM)
+
+
+def channel_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    eps: float = 1e-8,
+    silu: bool = True,
+) -> Tensor:
+    """RMSNorm (PixelNorm without `weight`) of x [batch, ..., channels]; `× (1 + scale) + shift` per batch; then SiLU."""
+    require(weight is None or weight.shape == x.shape[-1:], "channel_norm", "weight is [channels]", x=x, weight=weight)
+    if scale is not None or shift is not None:
+        fits = scale is not None and shift is not None and scale.shape == shift.shape == (len(x), x.shape[-1])
+        require(fits, "channel_norm", "scale and shift are both [batch, channels]", x=x, scale=scale, shift=shift)
+    return _call(x, weight, scale, shift, eps, silu)

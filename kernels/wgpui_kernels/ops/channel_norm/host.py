@@ -1,0 +1,32 @@
+from typing import Any
+
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.channel_norm.kernel import channel_norm
+from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none, empty_dense, power_of_two
+from wgpui_kernels.ops.tiles import row_candidates, too_wide
+from wgpui_kernels.targets import Target
+
+
+def refusal(target: Target, x: Tensor, *rest: Any) -> str | None:
+    return too_wide(x.shape[-1])
+
+
+def reservation(target: Target, large: bool, *args: Any) -> None:
+    return None
+
+
+def candidates(target: Target, x: Tensor, *rest: Any) -> list[Config]:
+    return row_candidates(x.shape[-1])
+
+
+def prepare(
+    config: Config, x: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Tensor | None, eps: float, silu: bool
+) -> tuple[Tensor, list[Launch]]:
+    channels, out = x.shape[-1], empty_dense(x)
+    pixels = x.numel() // channels
+    args = (dense(x), out, *map(dense_or_none, (weight, scale, shift)), pixels, pixels // len(x), float(eps))
+    constants = {"CHANNELS": channels, "BLOCK": power_of_two(channels), "SILU": silu, **config}
+    return out, [Launch(channel_norm, ceil_div(pixels, config["ROWS"]), args, constants)]

@@ -1,0 +1,67 @@
+import math
+
+from wgpui_kernels.declaration import Args, Case, Draw
+from wgpui_kernels.ops.conv.geometry import fold_upsampling, output_size, pack_filter
+
+CAUSAL, FLAT, NONE = (2, 0, 1, 1, 1, 1), (0, 0, 1, 1, 1, 1), (0,) * 6
+
+
+def _case(
+    size: tuple[int, int, int, int],
+    c_in: int,
+    c_out: int,
+    taps: tuple[int, ...] = (3, 3, 3),
+    padding: tuple[int, ...] = CAUSAL,
+    *,
+    stride: tuple[int, int, int] = (1, 1, 1),
+    history: int = 0,
+    residual: tuple[int, int] | None = None,  # by how much its height and width are smaller
+    mode: str = "zeros",
+    upsample: str = "",
+    relu: bool = False,
+    biased: bool = True,
+) -> Case:
+    def build(draw: Draw, grow: int) -> Args:
+        batch, (frames, height, width) = size[0], (side + grow for side in size[1:])
+        x = draw(batch, frames, height, width, c_in)
+        weight = draw(c_out, c_in, *taps, scale=(c_in * math.prod(taps)) ** -0.5)
+        filters = fold_upsampling(weight) if upsample == "folded" else pack_filter(weight)
+        past = tuple(draw(batch, 1, height, width, c_in) for _ in range(history))
+        t, h, w = output_size(x, filters, padding, stride, bool(upsample))
+        added = draw(batch, t, h // residual[0], w // residual[1], c_out) if residual else None
+        return x, filters, draw(c_out) if biased else None, past, added, padding, stride, mode, bool(upsample), relu
+
+    return build
+
+
+CASES = {
+    "one pixel": _case((1, 1, 1, 1), 16, 16),
+    "96 channels, streamed, residual": _case((1, 2, 7, 15), 32, 96, history=2, residual=(1, 1)),
+    "160 channels, one frame of history, batch": _case((2, 1, 3, 5), 16, 160, history=1),
+    "a pixel past the tile, to RGB": _case((1, 1, 9, 17), 24, 3),
+    "from RGB, centred in time": _case((1, 3, 4, 5), 3, 20, padding=(1, 1, 1, 1, 1, 1), biased=False),
+    "temporal only, stride 2": _case((1, 4, 3, 4), 32, 32, (3, 1, 1), (1, 0, 0, 0, 0, 0), stride=(2, 1, 1), history=1),
+    "1×1, several channel tiles": _case((1, 2, 3, 5), 192, 384, (1, 1, 1), NONE),
+    "2-D, ReLU": _case((2, 1, 6, 18), 64, 64, (3, 3), FLAT, residual=(1, 1), relu=True),
+    "2-D, stride 2, padded after": _case((1, 2, 8, 9), 16, 32, (3, 3), (0, 0, 0, 1, 0, 1), stride=(1, 2, 2)),
+    "patches": _case((1, 2, 6, 8), 36, 48, (1, 2, 2), NONE, stride=(1, 2, 2)),
+    "replicate": _case((1, 1, 5, 6), 16, 16, history=2, mode="replicate"),
+    "reflect, 5×5": _case((1, 1, 5, 6), 16, 16, (5, 5), (0, 0, 2, 2, 2, 2), mode="reflect"),
+    "doubled input": _case((1, 1, 5, 17), 32, 16, (3, 3), FLAT, upsample="indexed", residual=(1, 1)),
+    "doubled input, reflect": _case((1, 1, 3, 4), 16, 16, (3, 3), FLAT, upsample="indexed", mode="reflect"),
+    "folded upsampling, half-size residual": _case(
+        (1, 2, 9, 5), 32, 96, (3, 3), FLAT, upsample="folded", residual=(2, 2)
+    ),
+    "folded upsampling, half-width residual": _case(
+        (2, 1, 3, 4), 16, 24, (3, 3), FLAT, upsample="folded", residual=(1, 2)
+    ),
+}
+BENCHMARKS = {
+    "Wan 2.1, 96 channels": _case((1, 2, 480, 832), 96, 96, history=2, residual=(1, 1)),
+    "Wan 2.1, 192 channels": _case((1, 2, 240, 416), 192, 192, history=2, residual=(1, 1)),
+    "Wan 2.1, 384 channels": _case((1, 2, 120, 208), 384, 384, history=2, residual=(1, 1)),
+    "Wan 2.1, upsampling": _case((1, 2, 240, 416), 192, 96, (3, 3), FLAT, upsample="folded"),
+    "Wan 2.2, 256 channels": _case((1, 1, 352, 640), 256, 256, history=2, residual=(1, 1)),
+    "Wan 2.2, 512 channels": _case((1, 1, 176, 320), 512, 512, history=2, residual=(1, 1)),
+    "Wan 2.2, 1024 channels": _case((1, 2, 88, 160), 1024, 1024, history=2, residual=(1, 1)),
+}

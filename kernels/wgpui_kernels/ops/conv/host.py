@@ -1,0 +1,106 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.conv import launches
+from wgpui_kernels.ops.conv.geometry import is_folded, output_size
+from wgpui_kernels.ops.conv.kernel import conv
+from wgpui_kernels.ops.conv.torch_impl import uses_tf32
+from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none
+from wgpui_kernels.ops.tiles import descriptor, no_tensor_cores
+from wgpui_kernels.targets import Target
+
+
+def refusal(target: Target, *args: Any) -> str | None:
+    return no_tensor_cores(target)
+
+
+def reservation(target: Target, large: bool, x: Tensor, *rest: Any) -> str | None:
+    if not target.descriptors:
+        return "cuDNN keeps convolutions on this GPU until a tuning finds Triton faster"
+    if x.dtype == torch.float32:
+        return "cuDNN keeps fp32 convolutions until a tuning finds Triton faster"
+    return None if large else "cuDNN keeps small convolutions until a tuning finds Triton faster"
+
+
+def candidates(
+    target: Target,
+    x: Tensor,
+    filters: Tensor,
+    bias: Any,
+    history: Any,
+    residual: Any,
+    padding: Any,
+    stride: Sequence[int],
+    mode: str,
+    *rest: Any,
+) -> list[Config]:
+    c_in, c_out = x.shape[-1], filters.shape[1]
+    # A descriptor reads whole tiles of neighbouring pixels, and fills only with zeros.
+    descriptors = (
+        target.descriptors and mode == "zeros" and tuple(stride[1:]) == (1, 1) and c_in * x.element_size() % 16 == 0
+    )
+    if x.dtype == torch.float32:
+        return launches.fp32(c_in, c_out, descriptors)
+    return launches.roomy(c_in, c_out) if descriptors and target.roomy else launches.compact(c_in, c_out, descriptors)
+
+
+def prepare(
+    config: Config,
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None,
+    history: Sequence[Tensor],
+    residual: Tensor | None,
+    padding: Sequence[int],
+    stride: Sequence[int],
+    mode: str,
+    upsample: bool,
+    relu: bool,
+) -> tuple[Tensor, list[Launch]]:
+    phases, c_out, taps_t, taps_h, taps_w, c_in = filters.shape
+    frames, height, width = output_size(x, filters, padding, stride, upsample)
+    out, up = x.new_empty(len(x), frames, height, width, c_out), 2 if upsample else 1
+    constants = {
+        "C_IN": c_in,
+        "C_OUT": c_out,
+        "TAPS_T": taps_t,
+        "TAPS_H": taps_h,
+        "TAPS_W": taps_w,
+        "STRIDE_T": stride[0],
+        "STRIDE_H": stride[1],
+        "STRIDE_W": stride[2],
+        "PAD_MODE": "replicate" if upsample and mode == "reflect" else mode,  # a doubled edge reflects onto itself
+        "UP": up,
+        "FOLDED": int(is_folded(filters)),
+        "RELU": relu,
+        "TF32": uses_tf32(x),
+        **config,
+    }
+    tile_h, tile_w, block_n, tail_n, block_k = (
+        config[name] for name in ("TILE_H", "TILE_W", "BLOCK_N", "TAIL_N", "BLOCK_K")
+    )
+
+    def source(tensor: Tensor, *block: int) -> Any:
+        return descriptor(dense(tensor), list(block)) if config["DESCRIPTORS"] else dense(tensor)
+
+    bank = filters.reshape(phases * c_out, -1, c_in)
+    weights = source(bank, block_n, 1, block_k), source(bank, tail_n, 1, block_k) if tail_n else None
+    shifts = (0, 0) if residual is None else (int(residual.shape[2] < height), int(residual.shape[3] < width))
+    height, width = height // up, width // up
+    sizes = (*x.shape[1:4], frames, height, width, len(history), *padding[::2], int(residual is not None), *shifts)
+    programs = frames * ceil_div(height, tile_h) * ceil_div(width, tile_w) * up * up * ceil_div(c_out, block_n + tail_n)
+
+    clips = []
+    for index in range(len(x)):
+        inputs = [source(clip[index], 1, tile_h, tile_w, block_k) for clip in (x, *reversed(history))]
+        # Unused arguments keep their type, so that the first frame and the residual share one binary with the rest.
+        inputs += [inputs[0] if taps_t > 1 else None] * (3 - len(inputs))
+        result = out[index]
+        args = (*inputs, *weights, dense_or_none(bias), result if residual is None else dense(residual[index]), result)
+        clips.append(Launch(conv, programs, (*args, *sizes), constants))
+    return out, clips

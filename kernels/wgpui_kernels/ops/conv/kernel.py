@@ -1,0 +1,182 @@
+"""Convolution as an implicit matrix product: a tile of pixels times a tile of filters, summed over taps and channels."""
+
+import triton
+import triton.language as tl
+
+from wgpui_kernels.ops.tiles import multiply_add, size_free_jit
+
+
+@triton.jit
+def _inside(index: tl.tensor, size: tl.tensor, PAD_MODE: tl.constexpr) -> tl.tensor:
+    """Where a padded index reads from."""
+    if PAD_MODE == "reflect":
+        index = size - 1 - tl.abs(size - 1 - tl.abs(index))
+    return tl.minimum(tl.maximum(index, 0), size - 1)
+
+
+@triton.jit
+def _filter_tile(
+    filters: tl.tensor,
+    first: tl.tensor,
+    tap: tl.tensor,
+    channel: tl.tensor,
+    COUNT: tl.constexpr,
+    TAPS: tl.constexpr,
+    C_IN: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+) -> tl.tensor:
+    """[BLOCK_K, BLOCK_N] out of filters [COUNT, TAPS, C_IN]."""
+    if DESCRIPTORS:
+        tile = filters.load([first, tap, channel]).reshape(BLOCK_N, BLOCK_K)
+    else:
+        rows = tl.minimum(first + tl.arange(0, BLOCK_N), COUNT - 1)[:, None]
+        channels = channel + tl.arange(0, BLOCK_K)[None, :]
+        pointers = filters + ((rows * TAPS + tap) * C_IN + channels)
+        tile = tl.load(pointers) if C_IN % BLOCK_K == 0 else tl.load(pointers, channels < C_IN, other=0.0)
+    return tile.T
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    first: tl.tensor,
+    bias_ptr: tl.tensor,
+    residual_rows: tl.tensor,
+    out_rows: tl.tensor,
+    live: tl.tensor,
+    has_residual: tl.tensor,
+    C_OUT: tl.constexpr,
+    RELU: tl.constexpr,
+) -> None:
+    channel = first + tl.arange(0, total.shape[1])
+    mask = live[:, None] & (channel < C_OUT)[None, :]
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + channel, channel < C_OUT, other=0.0).to(tl.float32)[None, :]
+    if has_residual:
+        total += tl.load(residual_rows[:, None] + channel[None, :], mask, other=0.0).to(tl.float32)
+    if RELU:
+        total = tl.where(total < 0, 0.0, total)  # unlike maximum, this lets NaN through
+    tl.store(out_rows[:, None] + channel[None, :], total.to(out_rows.dtype.element_ty), mask)
+
+
+@size_free_jit
+def conv(
+    x: tl.tensor,
+    last_frame: tl.tensor,
+    frame_before: tl.tensor,
+    filters: tl.tensor,
+    tail_filters: tl.tensor,
+    bias_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    in_frames: tl.int32,
+    in_height: tl.int32,
+    in_width: tl.int32,
+    frames: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    history: tl.int32,
+    pad_t: tl.int32,
+    pad_h: tl.int32,
+    pad_w: tl.int32,
+    has_residual: tl.int32,
+    residual_shift_h: tl.int32,
+    residual_shift_w: tl.int32,
+    C_IN: tl.constexpr,
+    C_OUT: tl.constexpr,
+    TAPS_T: tl.constexpr,
+    TAPS_H: tl.constexpr,
+    TAPS_W: tl.constexpr,
+    STRIDE_T: tl.constexpr,
+    STRIDE_H: tl.constexpr,
+    STRIDE_W: tl.constexpr,
+    PAD_MODE: tl.constexpr,
+    UP: tl.constexpr,
+    FOLDED: tl.constexpr,
+    RELU: tl.constexpr,
+    TF32: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    TILE_H: tl.constexpr,
+    TILE_W: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TAIL_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One clip, [frames, height, width, channels]. Frames -1 and -2 are `last_frame` and `frame_before`.
+
+    A program makes BLOCK_N + TAIL_N channels, so that widths such as 96 need no padding. With UP = 2 the output is
+    twice `height` and `width`, and a program makes one of its four phases: those read the input at unit stride.
+    """
+    CHANNEL_TILES: tl.constexpr = (C_OUT + BLOCK_N + TAIL_N - 1) // (BLOCK_N + TAIL_N)
+    DEPTH_TILES: tl.constexpr = (C_IN + BLOCK_K - 1) // BLOCK_K
+    STEPS_PER_FRAME: tl.constexpr = TAPS_H * TAPS_W * DEPTH_TILES
+    TAPS: tl.constexpr = TAPS_T * TAPS_H * TAPS_W
+    FILTERS: tl.constexpr = C_OUT * (1 + 3 * FOLDED)
+
+    # Programs that read the same pixels run next to each other, and so share them in L2.
+    index = tl.program_id(0)
+    first_channel, index = index % CHANNEL_TILES * (BLOCK_N + TAIL_N), index // CHANNEL_TILES
+    phase, index = index % (UP * UP), index // (UP * UP)
+    frame, index = index % frames, index // frames
+    across = tl.cdiv(width, TILE_W)
+    top, left = index // across * TILE_H, index % across * TILE_W
+    phase_h, phase_w = phase // UP, phase % UP
+    first_filter = first_channel + phase * (C_OUT * FOLDED)
+    pixel = tl.arange(0, TILE_H * TILE_W)
+    row, column = top + pixel // TILE_W, left + pixel % TILE_W
+
+    # Taps that would read temporal padding multiply zeros: skip them.
+    first_frame = frame * STRIDE_T - pad_t
+    start = tl.maximum(-history - first_frame, 0) * STEPS_PER_FRAME
+    stop = tl.minimum(in_frames - first_frame, TAPS_T) * STEPS_PER_FRAME
+
+    total = tl.zeros((TILE_H * TILE_W, BLOCK_N), tl.float32)
+    if TAIL_N > 0:
+        tail = tl.zeros((TILE_H * TILE_W, TAIL_N), tl.float32)
+    for step in range(start, stop):
+        tap, channel = step // DEPTH_TILES, step % DEPTH_TILES * BLOCK_K
+        t = first_frame + tap // (TAPS_H * TAPS_W)
+        down, right = tap // TAPS_W % TAPS_H + phase_h - pad_h, tap % TAPS_W + phase_w - pad_w
+        if UP == 2 and not FOLDED:
+            down, right = down >> 1, right >> 1
+        source = x
+        if TAPS_T > 1:
+            if t == -1:
+                source = last_frame
+            if t == -2:
+                source = frame_before
+        t = tl.maximum(t, 0)
+
+        if DESCRIPTORS:  # what lies outside the tensor reads as zero, which is the padding
+            pixels = source.load([t, top + down, left + right, channel]).reshape(TILE_H * TILE_W, BLOCK_K)
+        else:
+            h, w = row * STRIDE_H + down, column * STRIDE_W + right
+            channels = channel + tl.arange(0, BLOCK_K)[None, :]
+            mask = channels < C_IN
+            if PAD_MODE == "zeros":
+                mask &= ((h >= 0) & (h < in_height) & (w >= 0) & (w < in_width))[:, None]
+            else:
+                h, w = _inside(h, in_height, PAD_MODE), _inside(w, in_width, PAD_MODE)
+            picture = source + t.to(tl.int64) * in_height * in_width * C_IN
+            pixels = tl.load(picture + (h * in_width + w).to(tl.int64)[:, None] * C_IN + channels, mask, other=0.0)
+
+        weights = _filter_tile(filters, first_filter, tap, channel, FILTERS, TAPS, C_IN, BLOCK_N, BLOCK_K, DESCRIPTORS)
+        total = multiply_add(pixels, weights, total, TF32)
+        if TAIL_N > 0:
+            first_tail = first_filter + BLOCK_N
+            weights = _filter_tile(
+                tail_filters, first_tail, tap, channel, FILTERS, TAPS, C_IN, TAIL_N, BLOCK_K, DESCRIPTORS
+            )
+            tail = multiply_add(pixels, weights, tail, TF32)
+
+    live = (row < height) & (column < width)
+    out_row = (frame.to(tl.int64) * height + row) * UP + phase_h
+    out_column, out_width = column * UP + phase_w, width * UP
+    out_rows = out_ptr + (out_row * out_width + out_column) * C_OUT
+    residual_pixel = (out_row >> residual_shift_h) * (out_width >> residual_shift_w) + (out_column >> residual_shift_w)
+    residual_rows = residual_ptr + residual_pixel * C_OUT
+    _finish(total, first_channel, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU)
+    if TAIL_N > 0:
+        _finish(tail, first_channel + BLOCK_N, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU)

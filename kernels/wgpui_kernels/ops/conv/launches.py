@@ -1,0 +1,59 @@
+"""The tile shapes that a convolution may run with; the first of each list is the default."""
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.ops.layout import ceil_div, power_of_two
+from wgpui_kernels.ops.tiles import distinct, table
+
+TILE = "TILE_H TILE_W BLOCK_N TAIL_N BLOCK_K num_warps num_stages"
+SPLITS = [(128, 64), (128, 32), (128, 0), (64, 32), (64, 0), (32, 0), (16, 0)]  # output channels of one program
+
+
+def _split(channels: int, widest: int) -> tuple[int, int]:
+    """The widest split among those that waste the fewest channels."""
+    if channels < 64:
+        return max(16, power_of_two(channels)), 0
+    splits = [split for split in SPLITS if 64 <= sum(split) <= widest]
+    return min(splits, key=lambda split: ceil_div(channels, sum(split)) * sum(split))
+
+
+def _depth(channels: int, deepest: int) -> int:
+    return next(
+        (depth for depth in (64, 32) if depth <= deepest and channels % depth == 0), 16 if channels <= 16 else 32
+    )
+
+
+def fp32(c_in: int, c_out: int, descriptors: bool) -> list[Config]:
+    n, k = _split(c_out, 96), _depth(c_in, 32)
+    return table(TILE, [(4, 16, *n, k, 4, 2), (8, 16, *n, 16, 8, 2)], DESCRIPTORS=int(descriptors))
+
+
+def compact(c_in: int, c_out: int, descriptors: bool) -> list[Config]:
+    """For 99 kB of shared memory."""
+    n, narrow, k = _split(c_out, 128), _split(c_out, 96), _depth(c_in, 32)
+    tiles = [
+        (8, 16, *n, k, 4, 3),
+        (8, 16, *n, k, 4, 4),
+        (8, 16, *n, _depth(c_in, 64), 8, 3),
+        (16, 16, *n, k, 8, 3),
+        (8, 16, *_split(c_out, 192), k, 8, 3),
+        (4, 16, *narrow, k, 4, 4),
+    ]
+    return distinct(table(TILE, tiles, DESCRIPTORS=int(descriptors)))
+
+
+def roomy(c_in: int, c_out: int) -> list[Config]:
+    """For Hopper. Two programs share a multiprocessor where they fit, so that one's epilogue hides behind the other."""
+    n, narrow, k = _split(c_out, 192), _split(c_out, 128), _depth(c_in, 64)
+    tiles = [
+        (8, 16, *n, k, 4, 3 if k == 64 else 4),
+        (8, 16, *n, min(k, 32), 4, 5),
+        (8, 16, *narrow, k, 4, 3),
+        (16, 16, *n, k, 8, 4),
+        (16, 16, *narrow, k, 8, 4),
+        (4, 16, *narrow, k, 4, 4),
+    ]
+    if sum(n) <= 96:
+        tiles.append((16, 16, *n, k, 4, 4))
+    if c_out % 256 == 0:
+        tiles.append((8, 16, 256, 0, k, 8, 4))
+    return distinct(table(TILE, tiles, DESCRIPTORS=1))

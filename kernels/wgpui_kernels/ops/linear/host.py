@@ -1,0 +1,45 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none
+from wgpui_kernels.ops.linear.kernel import linear
+from wgpui_kernels.ops.linear.torch_impl import uses_tf32
+from wgpui_kernels.ops.tiles import descriptor, no_tensor_cores, table
+from wgpui_kernels.targets import Target
+
+TILE = "BLOCK_M BLOCK_N BLOCK_K num_warps num_stages"
+ROOMY = [(128, 128, 64, 4, 3), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (64, 128, 64, 4, 4)]
+COMPACT = [(128, 128, 32, 4, 4), (128, 128, 64, 4, 3), (128, 256, 32, 8, 3), (64, 128, 32, 4, 4)]
+FP32 = [(64, 64, 32, 4, 2), (32, 64, 16, 4, 2)]
+
+
+def refusal(target: Target, *args: Any) -> str | None:
+    return no_tensor_cores(target)
+
+
+def reservation(target: Target, large: bool, *args: Any) -> str:
+    return "cuBLAS keeps matrix products until a tuning finds Triton faster"
+
+
+def candidates(target: Target, x: Tensor, *rest: Any) -> list[Config]:
+    descriptors = int(target.descriptors and x.shape[-1] * x.element_size() % 16 == 0)
+    tiles = FP32 if x.dtype == torch.float32 else ROOMY if target.roomy else COMPACT
+    return table(TILE, tiles, DESCRIPTORS=descriptors)
+
+
+def prepare(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> tuple[Tensor, list[Launch]]:
+    n, k = weight.shape
+    out, rows = x.new_empty(*x.shape[:-1], n), x.numel() // k
+    operands: tuple[Any, Any] = dense(x).view(rows, k), dense(weight)
+    if config["DESCRIPTORS"]:
+        operands = (
+            descriptor(operands[0], [config["BLOCK_M"], config["BLOCK_K"]]),
+            descriptor(operands[1], [config["BLOCK_N"], config["BLOCK_K"]]),
+        )
+    programs = ceil_div(rows, config["BLOCK_M"]) * ceil_div(n, config["BLOCK_N"])
+    constants = {"N": n, "K": k, "GELU": gelu, "TF32": uses_tf32(x), **config}
+    return out, [Launch(linear, programs, (*operands, dense_or_none(bias), out, rows), constants)]

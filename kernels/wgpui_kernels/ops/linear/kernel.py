@@ -1,0 +1,50 @@
+import triton.language as tl
+
+from wgpui_kernels.ops.tiles import multiply_add, sigmoid, size_free_jit
+
+GROUP = tl.constexpr(8)  # row tiles that run together, so that both operands stay in L2
+
+
+@size_free_jit
+def linear(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.int32,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GELU: tl.constexpr,
+    TF32: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """out [rows, N] = x [rows, K] @ weight [N, K]ᵀ + bias. x and weight are tensor descriptors or pointers."""
+    PER_GROUP: tl.constexpr = GROUP * ((N + BLOCK_N - 1) // BLOCK_N)
+    group, within = tl.program_id(0) // PER_GROUP, tl.program_id(0) % PER_GROUP
+    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - group * GROUP, GROUP)
+    first_row, first_column = (group * GROUP + within % height) * BLOCK_M, within // height * BLOCK_N
+    row, column = first_row + tl.arange(0, BLOCK_M), first_column + tl.arange(0, BLOCK_N)
+
+    if not DESCRIPTORS:  # a row past the end reads the last one again, so only K needs a mask
+        depth = tl.arange(0, BLOCK_K)[None, :]
+        x_tile = x + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + depth
+        weight_tile = weight + tl.minimum(column, N - 1).to(tl.int64)[:, None] * K + depth
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k in range(0, K, BLOCK_K):
+        if DESCRIPTORS:
+            a, b = x.load([first_row, k]), weight.load([first_column, k])
+        elif K % BLOCK_K == 0:
+            a, b = tl.load(x_tile + k), tl.load(weight_tile + k)
+        else:
+            a, b = tl.load(x_tile + k, depth + k < K, other=0.0), tl.load(weight_tile + k, depth + k < K, other=0.0)
+        total = multiply_add(a, b.T, total, TF32)
+
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + column, column < N, other=0.0).to(tl.float32)[None, :]
+    if GELU:  # (1 + tanh u) / 2 is sigmoid(2u)
+        total *= sigmoid(total * (1.5957691216057308 + 0.07135481627260025 * total * total))
+    mask = (row < rows)[:, None] & (column < N)[None, :]
+    tl.store(out_ptr + row.to(tl.int64)[:, None] * N + column[None, :], total.to(out_ptr.dtype.element_ty), mask)

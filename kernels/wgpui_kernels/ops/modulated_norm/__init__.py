@@ -1,0 +1,161 @@
+"""A denoiser's residual stream: modulated norm, gated add, and the two fused.
+
+Activations are [batch, tokens, width]. `scale`, `shift` and `gate` are tables [rows, width] with one row in all, one per
+batch entry or one per token. With `rows` [batch, tokens], each token names its own row: two timesteps then cost two rows.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+from wgpui_kernels.declaration import Args, Cost, Op, dtype_of, nbytes, part
+from wgpui_kernels.dispatch import entry_point
+from wgpui_kernels.ops.layout import LARGE_ROWS, empty_dense, require
+from wgpui_kernels.ops.modulated_norm import cases, torch_impl
+
+
+def split_arguments(rest: Args) -> tuple[Args, Args]:
+    """What follows (x, rows), as (y, gate) and (scale, shift, weight, bias, eps, rms). Either may be empty."""
+    return ((), rest) if len(rest) == 6 else (rest[:2], rest[2:])
+
+
+def _constants(x: Tensor, *rest: Any) -> tuple[Hashable, ...]:
+    return x.shape[-1], *[value.dtype if isinstance(value, Tensor) else value for value in rest]
+
+
+def _describe(x: Tensor, rows: Tensor | None, *rest: Any) -> str:
+    add, norm = split_arguments(rest)
+    features = {
+        "gated": add and add[1] is not None,
+        "RMS": norm and norm[5],
+        "affine": norm and norm[2] is not None,
+        "modulated": norm and norm[0] is not None,
+        "indexed rows": rows is not None,
+    }
+    return ", ".join([f"width {x.shape[-1]}", *(name for name, present in features.items() if present)])
+
+
+def _cost(x: Tensor, rows: Tensor | None, *rest: Any) -> Cost:
+    add, norm = split_arguments(rest)
+    inputs = nbytes(x, rows, *(value for value in rest if isinstance(value, Tensor)))
+    return Cost(x.numel() * (2 * bool(add) + 8 * bool(norm)), inputs + nbytes(x) * (bool(add) + bool(norm)))
+
+
+def _shrink(share: float, x: Tensor, rows: Tensor | None, *rest: Any) -> Args:
+    batch, tokens, _ = x.shape
+    kept = part(tokens, share)
+
+    def cut(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value.ndim == 2 and rows is None and len(value) == batch * tokens:
+            return value[: batch * kept]
+        return value[:, :kept] if value.ndim == 3 else value
+
+    return x[:, :kept], None if rows is None else rows[:, :kept], *map(cut, rest)
+
+
+def _declare(
+    name: str, summary: str, reference: Callable[..., Any], native: Callable[..., Any], add: bool, norm: bool
+) -> Op:
+    return Op(
+        name=name,
+        summary=summary,
+        reference=reference,
+        native=native,
+        blank=lambda x, *_: (empty_dense(x), empty_dense(x)) if add and norm else empty_dense(x),
+        constants=_constants,
+        describe=_describe,
+        large=lambda x, *_: x.numel() >= LARGE_ROWS * x.shape[-1],
+        cost=_cost,
+        shrink=_shrink,
+        cases=cases.cases(add, norm),
+        benchmarks=cases.benchmarks(add, norm),
+        families={"triton": f"{__name__}.host"},
+    )
+
+
+MODULATED_NORM = _declare(
+    "modulated_norm",
+    "Normalises each token, then scales and shifts it by the timestep.",
+    torch_impl.norm_reference,
+    torch_impl.norm_native,
+    add=False,
+    norm=True,
+)
+GATED_ADD = _declare(
+    "gated_add",
+    "Adds a layer's gated output back to the tokens.",
+    torch_impl.add_reference,
+    torch_impl.add_native,
+    add=True,
+    norm=False,
+)
+GATED_ADD_NORM = _declare(
+    "gated_add_norm",
+    "A gated add and the norm that follows it, in one pass over memory.",
+    torch_impl.add_norm_reference,
+    torch_impl.add_norm_native,
+    add=True,
+    norm=True,
+)
+_norm, _add, _add_norm = map(entry_point, (MODULATED_NORM, GATED_ADD, GATED_ADD_NORM))
+
+
+def _check(op: str, x: Tensor, y: Tensor, rows: Tensor | None, *tables: Tensor | None) -> None:
+    require(x.ndim == 3 and x.shape == y.shape, op, "activations are [batch, tokens, width], all alike", x=x, y=y)
+    batch, tokens, width = x.shape
+    require(rows is None or rows.shape == (batch, tokens), op, "rows is [batch, tokens]", x=x, rows=rows)
+    given = [table for table in tables if table is not None]
+    for table in given:
+        fits = table.shape == (len(given[0]), width) and (rows is not None or len(table) in (1, batch, batch * tokens))
+        require(fits, op, "tables are alike, with a row in all, per batch entry or per token", x=x, table=table)
+
+
+def _check_norm(op: str, x: Tensor, scale: Tensor | None, shift: Tensor | None, *affine: Tensor | None) -> None:
+    require(dtype_of(scale) == dtype_of(shift), op, "scale and shift come together", scale=scale, shift=shift)
+    for vector in affine:
+        require(vector is None or vector.shape == x.shape[-1:], op, "weight and bias are [width]", x=x, given=vector)
+
+
+def modulated_norm(
+    x: Tensor,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    rows: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    rms: bool = False,
+) -> Tensor:
+    """`(norm(x) × weight + bias) × (1 + scale) + shift`, with LayerNorm or RMSNorm over the width."""
+    _check("modulated_norm", x, x, rows, scale, shift)
+    _check_norm("modulated_norm", x, scale, shift, weight, bias)
+    return _norm(x, rows, scale, shift, weight, bias, eps, rms)
+
+
+def gated_add(x: Tensor, y: Tensor, gate: Tensor | None = None, *, rows: Tensor | None = None) -> Tensor:
+    """`x + gate × y`."""
+    _check("gated_add", x, y, rows, gate)
+    return _add(x, rows, y, gate)
+
+
+def gated_add_norm(
+    x: Tensor,
+    y: Tensor,
+    gate: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    rows: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    rms: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`gated_add`, and `modulated_norm` of its result."""
+    _check("gated_add_norm", x, y, rows, gate, scale, shift)
+    _check_norm("gated_add_norm", x, scale, shift, weight, bias)
+    return _add_norm(x, rows, y, gate, scale, shift, weight, bias, eps, rms)

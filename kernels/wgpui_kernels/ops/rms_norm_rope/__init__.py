@@ -1,0 +1,120 @@
+"""RMSNorm and rotary position embedding on queries or keys, in place."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, dtype_of, nbytes, part
+from wgpui_kernels.dispatch import entry_point
+from wgpui_kernels.ops.layout import LARGE_ROWS, is_aligned, require, stride_unit
+from wgpui_kernels.ops.rms_norm_rope import torch_impl
+
+
+def _case(
+    batch: int,
+    tokens: int,
+    heads: int,
+    head_dim: int,
+    pairs: int,
+    *,
+    across_heads: bool = True,
+    interleaved: bool = True,
+    weighted: bool = True,
+    own_tables: bool = False,
+    spare_heads: int = 0,
+) -> Case:
+    def build(draw: Draw, grow: int) -> Args:
+        count = heads if across_heads else heads + grow
+        x = draw(batch, tokens + grow, count + 2 * spare_heads, head_dim, scale=2).narrow(2, spare_heads, count)
+        weight = draw(head_dim * (count if across_heads else 1), mean=1, scale=0.3) if weighted else None
+        table = (batch, tokens + grow, count) if own_tables else (1, tokens + grow, 1)
+        angles = draw(*table, pairs, scale=3, dtype=torch.float32)
+        cos, sin = (angles.cos(), angles.sin()) if pairs else (None, None)
+        return x, weight, cos, sin, 1e-6, across_heads, interleaved
+
+    return build
+
+
+def _constants(
+    x: Tensor, weight: Tensor | None, cos: Tensor | None, sin: Any, eps: float, across_heads: bool, interleaved: bool
+) -> tuple[Hashable, ...]:
+    _, _, heads, head_dim = x.shape
+    rotation = None if cos is None else (cos.shape[-1], cos.dtype, interleaved)
+    return head_dim, across_heads and heads, dtype_of(weight), rotation, is_aligned(x, stride_unit(head_dim))
+
+
+def _describe(
+    x: Tensor, weight: Any, cos: Tensor | None, sin: Any, eps: float, across_heads: bool, interleaved: bool
+) -> str:
+    heads = f"{x.shape[2]} heads of {x.shape[3]} together" if across_heads else f"heads of {x.shape[3]}"
+    return f"{heads}, {'no' if cos is None else 'interleaved' if interleaved else 'half-split'} RoPE"
+
+
+def _shrink(share: float, x: Tensor, weight: Tensor | None, cos: Tensor | None, sin: Tensor | None, *rest: Any) -> Args:
+    kept = part(x.shape[1], share)
+    return x[:, :kept], weight, *(None if table is None else table[:, :kept] for table in (cos, sin)), *rest
+
+
+RMS_NORM_ROPE = Op(
+    name="rms_norm_rope",
+    summary="Normalises queries and keys, and rotates them by their place in the video.",
+    reference=torch_impl.reference,
+    native=torch_impl.native,
+    blank=lambda *_: None,
+    constants=_constants,
+    describe=_describe,
+    large=lambda x, *_: x.shape[0] * x.shape[1] >= LARGE_ROWS,
+    cost=lambda x, weight, cos, sin, *_: Cost(x.numel() * (4 if cos is None else 7), nbytes(x, x, weight, cos, sin)),
+    shrink=_shrink,
+    cases={
+        "one token": _case(1, 1, 2, 64, 32),
+        "across 12 heads": _case(2, 5, 12, 128, 64),
+        "no RoPE": _case(2, 3, 3, 24, 0),
+        "per head, some heads of a wider tensor": _case(2, 3, 9, 32, 16, across_heads=False, spare_heads=2),
+        "half-split, tables per head": _case(2, 4, 4, 64, 32, interleaved=False, own_tables=True),
+        "half-split, partial": _case(1, 5, 7, 64, 24, across_heads=False, interleaved=False),
+        "interleaved, partial, no weight": _case(1, 5, 3, 80, 12, across_heads=False, weighted=False),
+    },
+    benchmarks={
+        "Wan 1.3B": _case(1, 32_760, 12, 128, 64),
+        "Wan 5B": _case(1, 27_280, 24, 128, 64),
+        "Wan 14B": _case(1, 32_760, 40, 128, 64),
+    },
+    families={"triton": f"{__name__}.host"},
+    in_place=True,
+)
+_call = entry_point(RMS_NORM_ROPE)
+
+
+def rms_norm_rope_(
+    x: Tensor,
+    weight: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    across_heads: bool = False,
+    interleaved: bool = True,
+) -> Tensor:
+    """Normalise x [batch, tokens, heads, head_dim] and rotate it, in place. x may be a strided view.
+
+    `cos` and `sin` are [batch or 1, tokens, heads or 1, pairs]; columns past 2 × pairs are not rotated.
+    `weight` is [heads × head_dim] for a norm across heads, else [head_dim].
+    """
+    op = "rms_norm_rope_"
+    require(x.ndim == 4, op, "x is [batch, tokens, heads, head_dim]", x=x)
+    batch, tokens, heads, head_dim = x.shape
+    width = head_dim * (heads if across_heads else 1)
+    require(weight is None or weight.shape == (width,), op, "weight spans what is normalised", x=x, weight=weight)
+    if cos is not None or sin is not None:
+        fits = (
+            cos is not None and sin is not None and cos.ndim == 4 and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
+        )
+        if fits and cos is not None:
+            fits = cos.shape[0] in (1, batch) and cos.shape[1] == tokens and cos.shape[2] in (1, heads)
+            fits = fits and 0 < 2 * cos.shape[3] <= head_dim
+        require(fits, op, "cos and sin are [batch or 1, tokens, heads or 1, pairs]", x=x, cos=cos, sin=sin)
+    _call(x, weight, cos, sin, eps, across_heads, interleaved)
+    return x

@@ -1,0 +1,68 @@
+from typing import Any
+
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none, is_aligned, power_of_two, stride_unit
+from wgpui_kernels.ops.rms_norm_rope.kernel import rms_norm_rope
+from wgpui_kernels.ops.tiles import distinct, too_wide
+from wgpui_kernels.targets import Target
+
+HEADS_PER_PROGRAM = 8  # where each head is normalised alone
+
+
+def _heads_per_program(x: Tensor, across_heads: bool) -> int:
+    return power_of_two(x.shape[2]) if across_heads else HEADS_PER_PROGRAM
+
+
+def refusal(
+    target: Target, x: Tensor, weight: Any, cos: Any, sin: Any, eps: float, across_heads: bool, *rest: Any
+) -> str | None:
+    if not is_aligned(x, stride_unit(x.shape[-1])):
+        return "the view's strides are not aligned to its head size"
+    return too_wide(x.shape[-1] * (x.shape[2] if across_heads else 1))
+
+
+def reservation(target: Target, large: bool, *args: Any) -> None:
+    return None
+
+
+def candidates(
+    target: Target, x: Tensor, weight: Any, cos: Any, sin: Any, eps: float, across_heads: bool, *rest: Any
+) -> list[Config]:
+    elements = _heads_per_program(x, across_heads) * power_of_two(x.shape[-1])
+    return distinct({"num_warps": max(1, min(16, elements // (32 * per_thread)))} for per_thread in (16, 8, 32, 64))
+
+
+def prepare(
+    config: Config,
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    eps: float,
+    across_heads: bool,
+    interleaved: bool,
+) -> tuple[None, list[Launch]]:
+    batch, tokens, heads, head_dim = x.shape
+    unit, pairs, table_strides = stride_unit(head_dim), 0, [0, 0, 0]
+    if cos is not None and sin is not None:
+        cos, sin, pairs = dense(cos), dense(sin), cos.shape[-1]
+        table_strides = [0 if cos.shape[axis] == 1 else cos.stride(axis) // pairs for axis in range(3)]
+    half_split = pairs > 0 and not interleaved
+    block = power_of_two(max(2, head_dim - 2 * pairs * half_split))
+    constants = {
+        "HEAD_DIM": head_dim,
+        "PAIRS": pairs,
+        "UNIT": unit,
+        "ACROSS_HEADS": int(across_heads),
+        "HALF_SPLIT": int(half_split),
+        "HEADS": _heads_per_program(x, across_heads),
+        "BLOCK": block,
+        "PAIR_BLOCK": power_of_two(pairs) if half_split else block // 2,
+        **config,
+    }
+    strides = [stride // unit for stride in x.stride()[:3]]
+    args = (x, dense_or_none(weight), cos, sin, tokens, heads, *strides, *table_strides, float(eps))
+    return None, [Launch(rms_norm_rope, batch * tokens * ceil_div(heads, constants["HEADS"]), args, constants)]

@@ -1,0 +1,115 @@
+"""What Triton can do on a device, or why it can do nothing there."""
+
+import functools
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+
+class Target(NamedTuple):
+    name: str
+    capability: int  # 86 for sm_86
+    shared_memory: int  # bytes that one program may use
+
+    @property
+    def descriptors(self) -> bool:
+        """Tensor descriptors are backed by hardware from sm_90."""
+        return self.capability >= 90
+
+    @property
+    def roomy(self) -> bool:
+        """Has the shared memory of a data-centre card from Hopper on."""
+        return self.descriptors and self.shared_memory >= 200_000
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_75", 75, 65_536),
+        Target("sm_80", 80, 166_912),
+        Target("sm_86", 86, 101_376),
+        Target("sm_89", 89, 101_376),
+        Target("sm_90", 90, 232_448),
+        Target("sm_120", 120, 101_376),
+        Target("gfx1100", 80, 65_536),
+    )
+}
+INTERPRETER = Target("interpreter", 86, 101_376)
+
+
+class Unavailable(NamedTuple):
+    reason: str
+    fix: str
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@functools.cache
+def triton_target(device: torch.device) -> Target | Unavailable:
+    try:
+        import triton
+    except (ImportError, OSError) as error:
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        return Unavailable(f"Triton cannot be imported ({error})", f"pip install {package}")
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
+        return Unavailable(f"Triton {triton.__version__} is older than 3.6", "Upgrade PyTorch to 2.11 or later.")
+    if triton.knobs.runtime.interpret:
+        return INTERPRETER
+    if device.type != "cuda":
+        return _no_gpu()
+    target = _gpu_target(device)
+    if target.capability < 75:
+        return Unavailable(f"this GPU ({target.name}) is too old for Triton", "Triton needs an RTX 20 card or later.")
+    return _missing_toolchain() or _forced(target)
+
+
+def _no_gpu() -> Unavailable:
+    if torch.cuda.is_available():
+        return Unavailable("the tensors are not on the GPU", "Move the model to the GPU.")
+    if torch.version.cuda is None and torch.version.hip is None:
+        return Unavailable(
+            "no GPU: this PyTorch is built for the CPU only",
+            "With an NVIDIA GPU, install a CUDA build of PyTorch from pytorch.org.",
+        )
+    return Unavailable("no GPU: PyTorch sees no CUDA device", "Check the NVIDIA driver with nvidia-smi.")
+
+
+def _gpu_target(device: torch.device) -> Target:
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return TARGETS["gfx1100"]._replace(name=properties.gcnArchName)
+    capability = 10 * properties.major + properties.minor
+    return Target(f"sm_{capability}", capability, properties.shared_memory_per_block_optin)
+
+
+def _forced(target: Target) -> Target:
+    """`WGPUI_TARGET=sm_86` makes a newer card run an older one's launches, to check and time them."""
+    name = os.environ.get("WGPUI_TARGET", "").strip().lower()
+    if not name:
+        return target
+    older = {
+        key: other
+        for key, other in TARGETS.items()
+        if other.capability <= target.capability and other.shared_memory <= target.shared_memory
+    }
+    if name not in older:
+        raise ValueError(f"WGPUI_TARGET={name} cannot run on this GPU: choose from {', '.join(older)}")
+    return older[name]
+
+
+def _missing_toolchain() -> Unavailable | None:
+    """Triton builds its launcher from C. triton-windows brings its own compiler."""
+    if sys.platform == "win32":
+        return None
+    if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
+        return Unavailable("no C compiler for Triton's launcher", "Install gcc (apt install build-essential).")
+    if not (Path(sysconfig.get_paths()["include"]) / "Python.h").exists():
+        return Unavailable("no Python.h for Triton's launcher", "Install Python's headers (apt install python3-dev).")
+    return None

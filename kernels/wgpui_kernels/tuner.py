@@ -1,0 +1,209 @@
+"""Finds the fastest correct launch for each op and shape class that a call meets."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+
+from wgpui_kernels import choice, dispatch
+from wgpui_kernels.accuracy import Judge, copy_to, scratch_copy
+from wgpui_kernels.choice import Choice
+from wgpui_kernels.declaration import Args, Op
+from wgpui_kernels.launch import Compiling, abandon_queued_compiles, wait_for
+from wgpui_kernels.policies import policy, use
+from wgpui_kernels.targets import INTERPRETER, triton_target
+from wgpui_kernels.timing import median_ms
+from wgpui_kernels.tuned import Candidate, Entry, Setup, tuning_file
+
+FORMAT_VERSION = 1
+NOISE = 0.02  # a challenger must win by more than this
+
+
+@dataclass(frozen=True)
+class TuningResult:
+    op: str
+    shape: str
+    calls: int  # in the call that was tuned
+    before_ms: float | None  # all those calls, on what untuned `auto` picks; scaled from the one that was timed
+    after_ms: float | None  # the same, on the winner
+    family: str
+    config: dict[str, int] | None
+    candidates: tuple[Candidate, ...]
+    reused: bool = False  # it was tuned already
+    skipped: str | None = None  # why nothing was measured
+
+
+@dataclass
+class TuningReport:
+    results: list[TuningResult] = field(default_factory=list)
+    cancelled: bool = False
+    seconds: float = 0
+    interpreted: bool = False  # Triton was emulated, so its times are not speeds
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **asdict(self)}
+
+
+@dataclass
+class _Met:
+    """A shape class that the call met."""
+
+    op: Op
+    shape_class: str
+    shape: str
+    device: torch.device
+    untuned: Choice
+    entry: Entry | None
+    contenders: list[Choice]
+    sample: Args | None = None  # its biggest call, copied to the CPU
+    sample_bytes: int = 0
+    calls: int = 0
+    flops: int = 0
+    compiling: list[Compiling] = field(default_factory=list)
+
+
+class _Collector:
+    def __init__(self, force: bool) -> None:
+        self.force = force
+        self.met: dict[tuple[torch.device, str], _Met] = {}
+
+    def __call__(self, op: Op, args: Args) -> None:
+        device = args[0].device
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return
+        key = device, op.shape_class(args)
+        met = self.met.get(key) or self.met.setdefault(key, self._first_meeting(op, args))
+        cost = op.cost(*args)
+        met.calls += 1
+        met.flops += cost.flops
+        if met.entry is None and cost.bytes > met.sample_bytes:
+            met.sample, met.sample_bytes = scratch_copy(op, args, "cpu"), cost.bytes
+
+    def _first_meeting(self, op: Op, args: Args) -> _Met:
+        device, shape_class = args[0].device, op.shape_class(args)
+        entry = None if self.force else tuning_file().find(shape_class, op.source_hash, device)
+        refused = choice.refusal(op, "triton", args)
+        if refused:
+            challengers = [Choice("triton", None, refused)]
+        else:
+            challengers = [Choice("triton", config) for config in choice.candidates(op, "triton", args)]
+        untuned = choice.untuned_choice(op, "auto", args, op.large(*args))
+        return _Met(op, shape_class, op.label(args), device, untuned, entry, [Choice("native"), *challengers])
+
+
+def tune(
+    call: Callable[[], object],
+    progress: Callable[[int, int, str], None] | None = None,
+    cancelled: Callable[[], bool] | None = None,
+    force: bool = False,
+) -> TuningReport:
+    """Run `call` once, then tune every op and shape class that it met. Each result is stored as it is found.
+
+    `progress` gets (done, total, label). `force` also tunes again what is tuned already.
+    """
+    started, report, collector = time.perf_counter(), TuningReport(), _Collector(force)
+    tell, stop = progress or (lambda done, total, label: None), cancelled or (lambda: False)
+    now = policy()
+    with use("auto" if now.family == "stock" else now.family, now.precision, dict(now.overrides)):  # noqa: SIM117
+        with dispatch.observing(collector):
+            call()
+    classes = sorted(collector.met.values(), key=lambda met: -met.flops)  # a cancel keeps what matters most
+    try:
+        with torch.no_grad():
+            for met in classes:
+                _start_compiling(met)
+            for done, met in enumerate(classes):
+                tell(done, len(classes), f"{met.op.name}: {met.shape}")
+                wait_for(met.compiling, stop)
+                if stop():
+                    report.cancelled = True
+                    break
+                report.results.append(_tune_class(met))
+                report.interpreted |= triton_target(met.device) == INTERPRETER
+            else:
+                tell(len(classes), len(classes), "done")
+    finally:
+        abandon_queued_compiles()
+    report.seconds = time.perf_counter() - started
+    return report
+
+
+def _start_compiling(met: _Met) -> None:
+    if met.sample is None or met.device.type != "cuda" or triton_target(met.device) == INTERPRETER:
+        return
+    for contender in met.contenders:
+        met.compiling += dispatch.start_compiling_choice(met.op, contender, met.sample, met.device)
+
+
+def _tune_class(met: _Met) -> TuningResult:
+    if met.entry:
+        return replace(_summary(met, met.entry), reused=True)
+    assert met.sample is not None
+    sample, met.sample = met.sample, None
+    try:
+        entry = _measure(met, copy_to(sample, met.device))
+    except torch.OutOfMemoryError:
+        skipped = "there is too little free memory to check its candidates"
+        return TuningResult(met.op.name, met.shape, met.calls, None, None, met.untuned.family, None, (), False, skipped)
+    tuning_file().store([entry])
+    return _summary(met, entry)
+
+
+def _verify(judge: Judge, contender: Choice) -> Candidate:
+    config = None if contender.config is None else dict(contender.config)
+    if contender.reason:
+        return Candidate(contender.family, config, rejected=contender.reason)
+    try:
+        error, rejected = judge.check(contender.family, config)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as failure:
+        return Candidate(contender.family, config, rejected=choice.first_line(failure))
+    return Candidate(contender.family, config, None, error if math.isfinite(error) else None, rejected)
+
+
+def _measure(met: _Met, args: Args) -> Entry:
+    op = met.op
+    candidates = list(map(functools.partial(_verify, Judge(op, args)), met.contenders))
+    passed = [index for index, candidate in enumerate(candidates) if not candidate.rejected]
+    runs = [functools.partial(dispatch.runner(op, met.contenders[index], met.device), *args) for index in passed]
+    for index, ms in zip(passed, median_ms(runs, met.device) if runs else [], strict=True):
+        candidates[index] = replace(candidates[index], ms=ms)
+    entry = Entry(
+        op.name,
+        met.shape_class,
+        met.shape,
+        Setup.of(met.device),
+        op.source_hash,
+        "native",
+        tuple(candidates),
+        *op.cost(*args),
+        tuned_at=time.time(),
+    )
+    native, challenger = entry.best("native"), entry.best("triton")
+    to_beat = native.ms * (1 - NOISE) if native and native.ms else math.inf
+    wins = challenger and challenger.ms and challenger.ms < to_beat and triton_target(met.device) != INTERPRETER
+    return replace(entry, family="triton") if wins else entry
+
+
+def _summary(met: _Met, entry: Entry) -> TuningResult:
+    winner = entry.best(entry.family)
+    before = next((found for found in entry.candidates if (found.family, found.config) == met.untuned[:2]), None)
+
+    def all_calls(candidate: Candidate | None) -> float | None:
+        return candidate.ms * met.flops / max(entry.flops, 1) if candidate and candidate.ms else None
+
+    return TuningResult(
+        entry.op,
+        entry.shape,
+        met.calls,
+        all_calls(before),
+        all_calls(winner),
+        entry.family,
+        winner.config if winner else None,
+        entry.candidates,
+    )

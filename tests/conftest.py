@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    """Each test starts with nothing stored, nothing planned and the default policy."""
+    import wgpui_kernels as kernels
+    from wgpui_kernels import dispatch
+
+    monkeypatch.setenv("WGPUI_HOME", str(tmp_path / "home"))
+    dispatch.reset()
+    with kernels.use("auto"):
+        yield tmp_path / "home"
+
+
+@pytest.fixture
+def strict_fp32():
+    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    yield
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
