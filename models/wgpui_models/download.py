@@ -2,7 +2,8 @@
 
 import io
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +61,7 @@ def download(
             self.n += n or 0
             report(int(self.n))
 
-        def update_transfer(self, n: float | None = 1) -> None:
-            """Having this method tells the hub client to make one bar for a file, not a second for network bytes."""
-
-    with hub.explained(spec.repo):
+    with hub.explained(spec.repo), _without_xet():
         _check_space(spec, total - done)
         report(0)
         folder = hub.fetch_configs(spec.repo, listing)
@@ -73,6 +71,16 @@ def download(
             done += size
             report(0)
     folders.check(folder)
+
+
+@contextmanager
+def _without_xet() -> Iterator[None]:
+    """The Xet client reports progress from its own threads, where a cancel cannot stop it. Plain HTTP stops at once."""
+    before, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_XET = before
 
 
 def _missing(repo: str, listing: hub.Listing) -> dict[str, int]:

@@ -1,9 +1,10 @@
 """Load a model's parts straight into their dtype and place, and route them through the kernel dispatch."""
 
 import gc
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from wgpui_models.routing import route
 
 from wgpui_models import folders, hub, placement, synthetic
 from wgpui_models.download import is_downloaded
@@ -20,7 +22,6 @@ from wgpui_models.errors import Refusal
 from wgpui_models.families import Component, Family, Job, family_of
 from wgpui_models.placement import Footprint, Placement, Role
 from wgpui_models.request import Request
-from wgpui_models.routing import route
 from wgpui_models.spec import ModelSpec
 
 Progress = Callable[[str, int, int], None]
@@ -114,7 +115,7 @@ def load(
         for done, name in enumerate(weight_bytes, start=1):
             parts[name] = source.module(name, family.COMPONENTS[name], dtypes[name], homes[name]).requires_grad_(False)
             report("load", done, len(weight_bytes))
-        pipe = family.assemble(spec, parts, dtype)
+        pipe = family.assemble(replace(spec, settings=source.settings), parts, dtype)
     loaded = LoadedModel(spec, pipe, device, dtype, where, weight_bytes, route(pipe), pinned=pin is not None)
     loaded.place(where)
     return loaded
@@ -146,13 +147,16 @@ def _check_host_memory(spec: ModelSpec, needed: int) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Keep the libraries' own progress bars off the terminal, where the caller draws its own."""
+    """Keep the libraries' progress bars off the terminal, and transformers' table of keys, which is checked here."""
+    verbosity = transformers.utils.logging.get_verbosity()
+    transformers.utils.logging.set_verbosity_error()
     showing = [log for log in (diffusers.utils.logging, transformers.utils.logging) if log.is_progress_bar_enabled()]
     for log in showing:
         log.disable_progress_bar()
     try:
         yield
     finally:
+        transformers.utils.logging.set_verbosity(verbosity)
         for log in showing:
             log.enable_progress_bar()
 
@@ -160,7 +164,7 @@ def _quiet() -> Iterator[None]:
 class _Synthetic:
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         components = family_of(spec).COMPONENTS
-        self.device = device
+        self.device, self.settings = device, spec.settings
         self.skeletons = {
             name: synthetic.skeleton(components[name].model_class, config) for name, config in spec.architecture.items()
         }
@@ -183,7 +187,9 @@ class _Folder:
             raise Refusal(f"{spec.title} is not downloaded yet.")
         self.folder: Path = folder
         self.weights = folders.check(folder)
-        self.classes = folders.components(folders.read_index(folder))
+        index = folders.read_index(folder)
+        self.classes = folders.components(index)
+        self.settings = {name: index.get(name, value) for name, value in spec.settings.items()}
         if unknown := self.weights.keys() - family_of(spec).COMPONENTS.keys():
             raise Refusal(f"{folder} has parts that wgpui does not know: {', '.join(sorted(unknown))}.")
         self.parameters = {name: weights.parameters for name, weights in self.weights.items()}
@@ -230,6 +236,6 @@ class _Folder:
             yield self.folder / name
         except torch.OutOfMemoryError:
             raise Refusal(f"The GPU ran out of memory while loading the {name}. Close other programs on it.") from None
-        except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
-            cause = str(error).strip().partition("\n")[0]
+        except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+            cause = textwrap.shorten(str(error), 300) or type(error).__name__
             raise Refusal(f"{self.folder / name} cannot be loaded: {cause}") from error

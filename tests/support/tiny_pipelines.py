@@ -5,7 +5,6 @@ They all take 32×32, 5 frames and 2 steps, which `SMALL` holds.
 """
 
 import functools
-import json
 import tempfile
 from pathlib import Path
 
@@ -104,9 +103,8 @@ def save(kind, path):
             (path / name / "diffusion_pytorch_model.safetensors").unlink()
             getattr(pipe, name).save_pretrained(path / name, max_shard_size="100KB")
     if kind == "i2v":
-        index = json.loads((path / "model_index.json").read_text())
-        index["image_processor"] = ["transformers", "CLIPImageProcessor"]
-        (path / "model_index.json").write_text(json.dumps(index, indent=2))
+        for file in (path / "model_index.json", path / "image_processor" / "preprocessor_config.json"):
+            file.write_text(file.read_text().replace("CLIPImageProcessorPil", "CLIPImageProcessor"))
     return path
 
 

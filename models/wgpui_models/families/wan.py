@@ -57,7 +57,8 @@ def working_bytes(spec: ModelSpec, job: Job) -> tuple[int, int]:
     denoising = tokens * (4 * denoiser.get("ffn_dim", 13824) + per_channel * width)
     # The convolutions' history and four frames of the last stage, then the clip as it is joined and clamped.
     channels = (vae.get("decoder_base_dim") or vae.get("base_dim", 96)) / (vae.get("patch_size") or 1) ** 2
-    return denoising, int(pixels * (128 * channels + 12 * job.frames))
+    per_channel = 192 if vae.get("is_residual") else 128
+    return denoising, int(pixels * (per_channel * channels + 12 * job.frames))
 
 
 def encode_text(pipe: Any, job: Job, device: torch.device) -> dict[str, Tensor]:
