@@ -1,0 +1,39 @@
+"""The real worker, with job kinds that misbehave on request."""
+
+import os
+import sys
+import time
+
+from wgpui.worker import process, runner
+from wgpui.worker.kinds import JOB_KINDS
+from wgpui_models.errors import Refusal
+
+
+def misbehave(context):
+    match context.job.request.get("how"):
+        case "abort":
+            context.progress("denoise", 1, 4)
+            context.output(".mp4").parent.mkdir(exist_ok=True)
+            context.output(".mp4").with_name(f".{context.job.stem}.mp4.0000.partial").touch()
+            print("LLVM ERROR: out of registers", file=sys.stderr)
+            os.abort()
+        case "poison":
+            # There may be no GPU to poison, so the check that follows a failure is told what it would find.
+            runner.gpu_fault = lambda: "CUDA error: an illegal memory access was encountered"
+            raise RuntimeError("the launch failed")
+        case "raise":
+            raise ZeroDivisionError("no frames\nand a second line")
+        case "refuse":
+            raise Refusal("That will not fit.")
+        case "loop":
+            context.partial_result = {"pid": os.getpid()}
+            for step in range(100_000):
+                context.progress("denoise", step, 100_000)
+                context.stop_if_cancelled()
+                time.sleep(0.01)
+    return {"pid": os.getpid(), "triton_cache": os.environ["TRITON_CACHE_DIR"]}
+
+
+if __name__ == "__main__":
+    JOB_KINDS["misbehave"] = "__main__:misbehave"
+    sys.exit(process.main())

@@ -1,0 +1,150 @@
+"""What `doctor` looks at. Each check tries the real thing, and one that breaks does not hide the others."""
+
+import importlib
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Literal
+
+from wgpui import __version__, units
+from wgpui.gpu import WorkerSlot, current_gpu
+from wgpui.home import Home
+from wgpui.jobs import JobStore
+from wgpui.settings import load_policy
+from wgpui.worker.status import WorkerStatus
+from wgpui_models import folders
+from wgpui_models.catalog import STARTER
+from wgpui_models.errors import Refusal
+
+REINSTALL = "Run `pip install -r requirements.txt`, or delete .venv and start run.sh (run.bat on Windows) again."
+LOW_DISK_BYTES = 2 * 10**9
+OPTIONAL_PACKAGES = {"gradio": "the web UI", "plotly": "the web UI", "pillow-heif": "HEIC start images"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    level: Literal["ok", "warning", "problem"]  # with a problem, no video can be made
+    detail: str
+    fix: str | None = None
+
+
+def run_checks() -> list[Finding]:
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+        "libraries": _libraries,
+        "device": _device_and_kernels,
+        "video files": _video_files,
+        "starter": _starter,
+        "home": _home,
+        "settings": _settings,
+        "model cache": _model_cache,
+    }
+    findings = [Finding("wgpui", "ok", f"{__version__} on Python {platform.python_version()}, {platform.platform()}")]
+    for name, check in checks.items():
+        try:
+            findings.extend(check())
+        except Refusal as refusal:  # its message holds the fix
+            findings.append(Finding(name, "problem", str(refusal)))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            findings.append(Finding(name, "problem", cause, REINSTALL))
+    return findings
+
+
+def _libraries() -> Iterator[Finding]:
+    importlib.import_module("wgpui_models.generation")
+    names = ("torch", "diffusers", "transformers", "accelerate")
+    yield Finding("libraries", "ok", ", ".join(f"{name} {version(name)}" for name in names))
+    for name, purpose in OPTIONAL_PACKAGES.items():
+        try:
+            version(name)
+        except PackageNotFoundError:
+            yield Finding(name, "warning", f"Not installed. It is needed only for {purpose}.", f"pip install {name}")
+
+
+def _device_and_kernels() -> Iterator[Finding]:
+    import torch
+
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Home.default().triton_cache))
+    status = WorkerStatus.probe()
+    if torch.cuda.is_available():
+        free, total = torch.cuda.mem_get_info()
+        memory = f"{units.memory_size(free)} free of {units.memory_size(total)}"
+        yield Finding("device", "ok", f"{status.device['name']}, {memory}")
+    else:
+        cause, fix = why_no_gpu(bool(shutil.which("nvidia-smi")), torch.version.cuda)
+        yield Finding("device", "warning", f"{cause} Jobs run on the CPU, which suits only the starter model.", fix)
+    for family in status.families:
+        name = f"kernels: {family['name']}"
+        if not family["available"]:
+            yield Finding(name, "warning", family["reason"], family["fix"])
+        elif family["interpreted"]:
+            yield Finding(name, "warning", "Runs in the interpreter, very slowly.", "Unset TRITON_INTERPRET.")
+        else:
+            yield Finding(name, "ok", family["summary"])
+
+
+def why_no_gpu(has_driver: bool, torch_cuda: str | None) -> tuple[str, str]:
+    if current_gpu() == "none":
+        return "CUDA_VISIBLE_DEVICES hides every GPU.", "Unset CUDA_VISIBLE_DEVICES."
+    if not has_driver:
+        return "No NVIDIA driver was found.", "If there is an NVIDIA card, install its driver, then delete .venv."
+    if torch_cuda is None:
+        return "This build of torch has no CUDA.", "Delete .venv and start run.sh or run.bat again to get one that has."
+    return (
+        f"torch, built for CUDA {torch_cuda}, finds no GPU that it can use.",
+        f"Check that nvidia-smi lists the card and CUDA {torch_cuda} or later. If it doesn't, update the driver.",
+    )
+
+
+def _video_files() -> Iterator[Finding]:
+    import numpy as np
+
+    from wgpui.media.video import write_video
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_video(Path(folder) / "check.mp4", np.zeros((2, 32, 32, 3), np.uint8), 16)
+    yield Finding("video files", "ok", f"H.264 was written and read back with PyAV {version('av')}")
+
+
+def _starter() -> Iterator[Finding]:
+    assert STARTER.folder is not None
+    try:
+        folders.check(STARTER.folder)
+        yield Finding("starter", "ok", f"{STARTER.name}, {units.file_size(STARTER.size_bytes)}")
+    except Refusal as refusal:
+        yield Finding("starter", "warning", str(refusal), "Its files ship with wgpui: get a fresh copy of wgpui.")
+
+
+def _home() -> Iterator[Finding]:
+    home = Home.default()
+    with JobStore(home) as store:
+        waiting = len(store.active())
+    yield _disk("home", home.root, "WGPUI_HOME")
+    slot = WorkerSlot(home, current_gpu())
+    state = "Running" if slot.occupied() else "Not running; it starts with the app or a command"
+    yield Finding("worker", "ok", f"{state}. Unfinished jobs: {waiting}. Log: {slot.log}")
+
+
+def _settings() -> Iterator[Finding]:
+    yield Finding("settings", "ok", f"Kernel policy: {load_policy(Home.default())}")
+
+
+def _model_cache() -> Iterator[Finding]:
+    from huggingface_hub import constants
+
+    yield _disk("model cache", Path(constants.HF_HUB_CACHE), "HF_HOME")
+
+
+def _disk(name: str, folder: Path, variable: str) -> Finding:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    detail = f"{folder}, {units.file_size(free)} free"
+    if free < LOW_DISK_BYTES:
+        return Finding(name, "warning", detail, f"Free some space, or point {variable} at a larger disk.")
+    return Finding(name, "ok", detail)

@@ -1,0 +1,58 @@
+"""The command line. Each command is a module with a docstring, `add_arguments(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import io
+import os
+import sqlite3
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from wgpui import __version__
+from wgpui.cli import serve
+from wgpui_models.errors import Cancelled, GenerationFailed, Refusal
+
+# All are imported to build the parser, so they leave torch and PyAV to their `run`.
+COMMANDS: dict[str, str] = {
+    "generate": "wgpui.cli.generate",
+    "models": "wgpui.cli.models",
+    "doctor": "wgpui.cli.doctor",
+    "info": "wgpui.cli.info",
+}
+EXIT_CANCELLED = 130
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"wgpui: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    # No abbreviations: a script that relied on one would break as soon as a similar flag is added.
+    parser = Parser(prog="wgpui", description=serve.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"wgpui {__version__}")
+    serve.add_arguments(parser)
+    parser.set_defaults(run=serve.run)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module_name in COMMANDS.items():
+        module = importlib.import_module(module_name)
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # redirected on Windows, it cannot hold every prompt's letters
+    arguments = build_parser().parse_args(argv)
+    try:
+        return arguments.run(arguments) or 0
+    except (Refusal, GenerationFailed, OSError, sqlite3.Error) as error:
+        print(f"wgpui: {error}", file=sys.stderr)
+        return 1
+    except (Cancelled, KeyboardInterrupt):
+        print("wgpui: Cancelled.", file=sys.stderr)
+        return EXIT_CANCELLED

@@ -1,0 +1,44 @@
+"""Sees a queued job through to its end, on the running app's worker if there is one, or else on one of its own."""
+
+import time
+
+from wgpui.cli.terminal import StatusLine, say
+from wgpui.jobs import Job, JobStore, State
+from wgpui.jobs.status_text import status_text
+from wgpui.worker.supervisor import Supervisor
+from wgpui_models.errors import Cancelled, GenerationFailed
+
+POLL_SECONDS = 0.1
+
+
+def follow(store: JobStore, job: Job) -> Job:
+    """Shows progress and returns the finished job. Raises Cancelled after Ctrl-C, GenerationFailed if it failed."""
+    line = StatusLine()
+    try:
+        with Supervisor(store, only=job.id) as supervisor:
+            try:
+                _watch(store, job.id, supervisor, line)
+            except KeyboardInterrupt:
+                store.cancel(job.id)
+                line.clear()
+                say("Cancelling. Press Ctrl-C again to stop without waiting.")
+                _watch(store, job.id, supervisor, line)
+    finally:
+        line.clear()
+        store.cancel(job.id)  # whatever ended this command, its job must not run later by surprise
+    job = store.get(job.id)
+    if job.state is State.CANCELLED:
+        raise Cancelled
+    if job.state is not State.DONE:
+        raise GenerationFailed(job.error)
+    return job
+
+
+def _watch(store: JobStore, job_id: int, supervisor: Supervisor, line: StatusLine) -> None:
+    while (job := store.get(job_id)).active:
+        if supervisor.trouble and job.state is State.QUEUED:
+            store.finish(job_id, State.FAILED, error=supervisor.trouble)
+        progress = job.progress
+        tenths = 10 * progress.done // max(progress.total, 1)
+        line.show(status_text(store, job), (job.state, progress.stage, progress.compiling, tenths))
+        time.sleep(POLL_SECONDS)

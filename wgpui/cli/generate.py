@@ -1,0 +1,88 @@
+"""Generate a video from a prompt, and perhaps a start image."""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from wgpui import generation, report
+from wgpui.cli import options
+from wgpui.cli.follow import follow
+from wgpui.cli.models import ensure_downloaded
+from wgpui.cli.terminal import print_json, say, table
+from wgpui.files import copy_whole
+from wgpui.home import Home
+from wgpui.jobs import Job, JobStore
+from wgpui.settings import Policy
+from wgpui_models.errors import GenerationFailed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_request_arguments(parser)
+    options.add_policy_arguments(parser)
+    parser.add_argument("--output", metavar="FILE.mp4", help="where to put a copy of the video kept under WGPUI_HOME")
+    parser.add_argument("--yes", action="store_true", help="download the model, if need be, without asking")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = None if arguments.output is None else options.writable_output(arguments.output, ".mp4")
+    planned = generation.plan(options.request_from(arguments))
+    home = Home.default()
+    policy = options.policy_from(arguments, home)
+    with JobStore(home) as store:
+        ensure_downloaded(store, planned.spec, arguments.yes)
+        _announce(planned, policy, output)
+        job = follow(store, generation.submit(store, planned, policy))
+
+    video = home.absolute(job.result["video"])
+    if output is not None:
+        try:
+            copy_whole(video, output)
+        except OSError as error:
+            raise GenerationFailed(f"{output} cannot be written: {error.strerror}. The video is at {video}.") from error
+    if arguments.json:
+        _print_json(job, home, output or video)
+    else:
+        _print_summary(job, output or video)
+
+
+def _announce(planned: generation.Plan, policy: Policy, output: Path | None) -> None:
+    request = planned.request
+    rows = [
+        ("Model", planned.spec.title),
+        ("Prompt", request.prompt),
+        ("Start image", request.image),
+        ("Size", planned.shape),
+        ("Sampling", f"{request.steps} steps, guidance {request.guidance:g}, seed {request.seed}"),
+        ("Kernels", policy),
+        ("Output", output and f"{output}{' (replaces the file there)' if output.exists() else ''}"),
+        *(("Note", note) for note in planned.notes),
+    ]
+    say(table([row for row in rows if row[1]], indent="") + "\n")
+
+
+def _print_json(job: Job, home: Home, video: Path) -> None:
+    print_json(
+        {
+            "format": "wgpui-generate",
+            "version": 1,
+            "job": job.id,
+            "request": job.request["request"],
+            "policy": asdict(job.policy),
+            **job.result,
+            "video": str(video),
+            "recording": str(home.absolute(job.result["recording"])),
+        }
+    )
+
+
+def _print_summary(job: Job, video: Path) -> None:
+    result = job.result
+    print(f"\n{table([('STAGE', 'TIME', 'PEAK VRAM'), *report.stage_rows(result)], right=[1, 2])}\n")
+    if kernel_rows := report.kernel_rows(result):
+        heading = ("OP", "FAMILY", "CALLS", "TIME", "WHY" if any(row[4] for row in kernel_rows) else "")
+        print(f"{table([heading, *kernel_rows], right=[2, 3])}\n")
+    for note in (*result["notes"], *report.remarks(result)):
+        if note not in job.request["notes"]:
+            print(note)
+    print(f"Saved {video}")

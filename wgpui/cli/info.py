@@ -1,0 +1,31 @@
+"""Print the settings stored inside a video that wgpui made."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from wgpui.cli.terminal import print_json, table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from wgpui.media.video import CLIP_SETTINGS, read_settings
+
+    settings = read_settings(arguments.file)
+    if arguments.json:
+        print_json({"format": CLIP_SETTINGS.name, "version": CLIP_SETTINGS.version, **settings})
+    else:
+        print(table(list(_rows(settings)), indent=""))
+
+
+def _rows(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _rows(value, f"{prefix}{name}.")
+        elif value is not None and value != "":
+            yield prefix + name, value

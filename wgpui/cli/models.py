@@ -1,0 +1,78 @@
+"""List the models on offer, or download one."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from wgpui import units
+from wgpui.cli.follow import follow
+from wgpui.cli.terminal import confirm, print_json, say, table
+from wgpui.home import Home
+from wgpui.jobs import JobStore
+from wgpui.settings import Policy
+from wgpui_models.catalog import CATALOG, SYNTHETIC, ModelSpec, resolve
+from wgpui_models.download import download_size, is_downloaded
+from wgpui_models.errors import Refusal
+
+INPUTS = {"refused": "text", "optional": "text or image", "required": "image"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--download", metavar="MODEL", help="download a catalog model or a hub id")
+    parser.add_argument("--yes", action="store_true", help="download without asking")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    specs = list(CATALOG.values()) if arguments.download is None else [resolve(arguments.download)]
+    if arguments.download is not None:
+        with JobStore(Home.default()) as store:
+            ensure_downloaded(store, specs[0], arguments.yes)
+    if arguments.json:
+        print_json({"format": "wgpui-models", "version": 1, "models": [_describe(spec) for spec in specs]})
+        return
+    rows = [
+        (
+            spec.name,
+            INPUTS[spec.start_image],
+            units.file_size(spec.size_bytes),
+            spec.licence,
+            _availability(spec),
+            spec.title,
+        )
+        for spec in specs
+    ]
+    print(table([("MODEL", "FROM", "SIZE", "LICENCE", "STATE", "TITLE"), *rows], right=[2], indent=""))
+    if arguments.download is None:
+        print(
+            "\n--model also takes a diffusers folder, a hub id, or, to time this GPU with no download,"
+            f"\n{SYNTHETIC}MODEL (random weights). Download one with: models --download MODEL"
+        )
+
+
+def ensure_downloaded(store: JobStore, spec: ModelSpec, agreed: bool) -> None:
+    """Shows the size and the licence, asks unless the user has `agreed`, then downloads."""
+    if is_downloaded(spec):
+        return
+    size = units.file_size(download_size(spec))
+    offer = f"{spec.title} needs a download of {size} from the Hugging Face hub. Licence: {spec.licence}."
+    if agreed:
+        say(offer)
+    elif not confirm(f"{offer}\nDownload it?"):
+        raise Refusal(f"{offer} Nothing was downloaded; add --yes to agree.")
+    follow(store, store.submit("download", {"model": spec.name}, Policy()))
+
+
+def _availability(spec: ModelSpec) -> str:
+    return "ready" if is_downloaded(spec) else "not downloaded"
+
+
+def _describe(spec: ModelSpec) -> dict[str, Any]:
+    names = ("name", "title", "description", "licence", "repo", "size_bytes", "start_image", "fps")
+    rules = ("side_multiple", "frame_multiple")
+    return {
+        **{name: getattr(spec, name) for name in (*names, *rules)},
+        "downloaded": is_downloaded(spec),
+        "defaults": asdict(spec.defaults),
+        "words": dict(spec.words),
+    }

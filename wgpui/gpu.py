@@ -1,0 +1,44 @@
+"""Which GPU a process is for, and whether a worker holds it. Nothing here touches the GPU itself."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from wgpui.home import Home
+
+
+def current_gpu() -> str:
+    """The device that torch will call cuda:0, named as CUDA_VISIBLE_DEVICES names it."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    return "none" if first in ("", "-1") else re.sub(r"[^\w-]", "_", first)
+
+
+@dataclass(frozen=True)
+class WorkerSlot:
+    """The files of one GPU's worker."""
+
+    home: Home
+    gpu: str
+
+    @property
+    def log(self) -> Path:
+        return self.home.workers / f"gpu-{self.gpu}.log"
+
+    @property
+    def status(self) -> Path:
+        return self.home.workers / f"gpu-{self.gpu}.json"
+
+    def lock(self) -> BaseFileLock:
+        """Held for a worker's whole life. The system releases it however the worker ends."""
+        self.home.workers.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.home.workers / f"gpu-{self.gpu}.lock")
+
+    def occupied(self) -> bool:
+        try:
+            with self.lock().acquire(blocking=False):
+                return False
+        except Timeout:
+            return True

@@ -1,0 +1,83 @@
+"""A job as it is stored."""
+
+import time
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from wgpui import units
+from wgpui.settings import Policy
+
+STAGE_TITLES = {
+    "start": "Starting",
+    "download": "Downloading",
+    "load": "Loading the model",
+    "text": "Reading the prompt",
+    "image": "Encoding the start image",
+    "denoise": "Denoising",
+    "decode": "Decoding",
+    "save": "Saving the video",
+}
+
+
+def stage_title(stage: str) -> str:
+    return STAGE_TITLES.get(stage, stage[:1].upper() + stage[1:].replace("_", " "))
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    INTERRUPTED = "interrupted"  # stopped from outside: the app was closed or killed, or the power went
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str = "start"
+    done: int = 0
+    total: int = 0
+    detail: str = ""
+    ends_at: float | None = None  # when this stage should end, in seconds since the epoch
+    compiling: str | None = None
+
+    def __str__(self) -> str:
+        parts = [stage_title(self.stage), self.detail]
+        if self.stage == "download" and self.total:
+            parts.append(f"{units.file_size(self.done)} of {units.file_size(self.total)}")
+        elif self.total > 1:
+            parts.append(f"{self.done} of {self.total}")
+        if self.compiling:
+            parts.append(f"compiling {self.compiling}")
+        elif self.ends_at is not None and self.done < self.total:
+            seconds = max(1, round(self.ends_at - time.time()))
+            parts.append(f"about {f'{seconds} s' if seconds < 60 else units.duration(seconds)} left")
+        return " · ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Job:
+    id: int
+    kind: str
+    gpu: str
+    state: State
+    request: dict[str, Any]
+    policy: Policy
+    progress: Progress
+    result: dict[str, Any]
+    error: str | None  # the cause, for the user
+    error_detail: str | None  # a traceback or the end of the worker's log
+    cancel_requested: bool
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+
+    @property
+    def active(self) -> bool:
+        return self.state in (State.QUEUED, State.RUNNING)
+
+    @property
+    def stem(self) -> str:
+        """How this job's files begin. The time keeps them apart from those of a deleted database."""
+        return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(self.created_at))}-job{self.id}"

@@ -1,0 +1,13 @@
+"""One line on where a job stands, the same on the page and in a terminal."""
+
+from wgpui.jobs.job import Job, State
+from wgpui.jobs.store import JobStore
+
+
+def status_text(store: JobStore, job: Job) -> str:
+    if job.state is State.QUEUED:
+        ahead = store.ahead_of(job)
+        return f"Waiting behind {ahead} other job{'s' * (ahead > 1)}" if ahead else "Waiting for the worker to start"
+    if job.state is State.RUNNING:
+        return "Cancelling" if job.cancel_requested else str(job.progress)
+    return job.state.capitalize()

@@ -1,0 +1,1 @@
+"""Reading start images, and writing and reading videos."""

@@ -1,0 +1,83 @@
+"""Turns a picture as a camera or an editor saved it into upright 8-bit sRGB."""
+
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from wgpui_models.errors import Refusal
+
+MAX_PIXELS = 120_000_000  # above a 108-megapixel phone photo
+MAX_FILE_BYTES = 300_000_000
+# Named, because some of Pillow's other readers (EPS) run an outside program on the file.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
+BACKGROUND = (255, 255, 255)
+
+
+def read_image(path: Path) -> Image.Image:
+    """The picture as a viewer shows it (the first frame of an animation), or a Refusal that names the cause."""
+    if not path.is_file():
+        raise Refusal(f"The start image {path} {'is not a file' if path.exists() else 'does not exist'}.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise Refusal(f"The start image {path.name} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB.")
+    too_large = f"The start image {path.name} has more than the limit of {MAX_PIXELS // 10**6} megapixels."
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), _open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Refusal(too_large)
+            return _to_srgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise Refusal(too_large) from error
+    except UnidentifiedImageError as error:
+        raise Refusal(
+            f"{path.name} is not a picture that wgpui can read. Use JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF."
+        ) from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # Pillow's readers raise all of these
+        raise Refusal(f"The start image {path.name} cannot be read: {str(error).strip().rstrip('.')}.") from error
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        return Image.open(path, formats=FORMATS)
+    except UnidentifiedImageError:
+        import pillow_heif  # only now, so that a server which never sees a HEIC file can do without it
+
+        pillow_heif.register_heif_opener()
+        return Image.open(path, formats=["HEIF"])
+
+
+def _to_srgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    alpha = None
+    if image.has_transparency_data:
+        grey = image.mode in ("1", "L", "LA", "La")
+        image = image.convert("LA" if grey else "RGBA")
+        image, alpha = image.convert("L" if grey else "RGB"), image.getchannel("A")
+    elif image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("RGB")
+    colours = _apply_profile(image, profile) if profile else image.convert("RGB")
+    # Pasting also leaves the file's metadata (its location, say) behind.
+    flattened = Image.new("RGB", colours.size, BACKGROUND)
+    flattened.paste(colours, mask=alpha)
+    return flattened
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit grey at 255, which turns nearly all of it white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    white = 1.0 if image.mode == "F" else 65535.0
+    return Image.fromarray((values.clip(0) * (255 / max(white, values.max()))).round().astype(np.uint8))
+
+
+def _apply_profile(image: Image.Image, profile: bytes) -> Image.Image:
+    try:
+        converted = ImageCms.profileToProfile(
+            image, ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB"), outputMode="RGB"
+        )
+    except (OSError, ImageCms.PyCMSError):
+        converted = None  # like a browser, ignore a profile that is damaged or made for another colour space
+    return converted or image.convert("RGB")

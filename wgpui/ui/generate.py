@@ -1,0 +1,140 @@
+"""The Generate page: the form on the left, the running job and the last video on the right."""
+
+import base64
+import io
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui import generation
+from wgpui.media.images import read_image
+from wgpui.settings import load_policy
+from wgpui.ui import generate_result, markup, model_picker
+from wgpui.ui.services import QUIET, Services
+from wgpui_models.catalog import CATALOG, STARTER, resolve
+from wgpui_models.download import is_downloaded
+from wgpui_models.errors import Refusal
+from wgpui_models.request import RANDOM_SEED, Request
+
+NUMBERS = ("width", "height", "frames", "steps", "guidance")
+FORM_FIELDS = [field.name for field in fields(Request) if field.name != "seconds"]
+EXAMPLE_PROMPTS = {spec.defaults.example_prompt for spec in CATALOG.values()}
+NEGATIVE_PROMPTS = {spec.defaults.negative_prompt for spec in CATALOG.values()}
+THUMBNAIL_SIZE = (480, 480)
+
+
+def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
+    form: dict[str, Any] = {}
+    with gr.Row(elem_id="generate-page"):
+        with gr.Column(scale=1, min_width=340):
+            picker = model_picker.build(services)
+            form["model"] = picker.name
+            form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", lines=2, max_lines=8)
+            with gr.Row(visible=False, equal_height=True) as image_row:
+                # A file, not gr.Image, which would convert the picture itself and refuse some that we can read.
+                form["image"] = gr.File(label="Start image", height=160, min_width=200, elem_id="start-image")
+                thumbnail = gr.HTML(visible=False, apply_default_css=False, min_width=200)
+            with gr.Accordion("Size, length and sampling", open=False, elem_id="clip-settings"):
+                # Text, not gr.Number, whose JavaScript number would round a long seed.
+                with gr.Row():
+                    for name in NUMBERS:
+                        form[name] = _number_box(name.capitalize(), getattr(STARTER.defaults, name))
+                    form["seed"] = _number_box("Seed", "random")
+                form["negative_prompt"] = gr.Textbox(label="Negative prompt", placeholder="What to avoid", max_lines=4)
+            preview = gr.HTML(apply_default_css=False, elem_id="plan")
+            start = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
+        with gr.Column(scale=1, min_width=340):
+            last_finished = generate_result.build(services, app)
+    inputs = [form[name] for name in FORM_FIELDS]
+
+    def show_plan(*values: Any) -> Markup:
+        try:
+            request = request_from(values)
+            planned, policy = generation.plan(request), load_policy(services.home)
+        except Refusal as refusal:
+            return markup.notice(refusal, "warning")
+        used = planned.request
+        seed = "a random seed" if request.seed in (None, RANDOM_SEED) else f"seed {used.seed}"
+        summary = Markup('<p class="plan"><strong>{}</strong> · {} steps · guidance {:g} · {} · {} kernels</p>')
+        return summary.format(planned.shape, used.steps, used.guidance, seed, policy.family) + markup.join(
+            markup.notice(note, "warning") for note in planned.notes
+        )
+
+    def submit(*values: Any) -> None:
+        with markup.refusals_shown():
+            planned = generation.plan(request_from(values))
+            if not is_downloaded(planned.spec):
+                raise Refusal(f"{planned.spec.title} is not downloaded yet. Use the Download button under the model.")
+            generation.submit(services.store, planned)
+
+    def adapt_to_model(model: str, prompt: str, negative_prompt: str) -> dict[Any, Any]:
+        try:
+            spec = resolve(model)
+        except Refusal:
+            return {image_row: gr.skip()}
+        takes_image = spec.start_image != "refused"
+        changes: dict[Any, Any] = {
+            form[name]: gr.update(placeholder=f"{getattr(spec.defaults, name):g}") for name in NUMBERS
+        }
+        changes[image_row] = gr.update(visible=takes_image)
+        changes[form["image"]] = gr.update(label=f"Start image ({spec.start_image})") if takes_image else None
+        # Only texts that we put there are replaced; what the user wrote stays.
+        if prompt in EXAMPLE_PROMPTS:
+            changes[form["prompt"]] = spec.defaults.example_prompt
+        if negative_prompt in NEGATIVE_PROMPTS:
+            changes[form["negative_prompt"]] = spec.defaults.negative_prompt
+        return changes
+
+    def restore_last_request() -> tuple[Any, Any]:
+        for job in services.store.recent("generate", limit=1):
+            return job.request["request"]["model"], job.request["request"]["prompt"]
+        return gr.skip(), gr.skip()
+
+    texts = [form["model"], form["prompt"], form["negative_prompt"]]
+    form["model"].change(adapt_to_model, texts, [image_row, *inputs[1:]], **QUIET)
+    form["image"].change(show_thumbnail, form["image"], thumbnail, **QUIET)
+    changes = [app.load, tab.select, *(field.change for field in inputs)]
+    gr.on(changes, show_plan, inputs, preview, trigger_mode="always_last", **QUIET)
+    gr.on([start.click, form["prompt"].submit], submit, inputs, None, **QUIET)
+    last_finished.change(**picker.refresh)
+    app.load(restore_last_request, None, [form["model"], form["prompt"]], **QUIET)
+
+
+def _number_box(label: str, default: object) -> gr.Textbox:
+    placeholder = f"{default:g}" if isinstance(default, float) else str(default)
+    return gr.Textbox(label=label, placeholder=placeholder, max_lines=1, min_width=130)
+
+
+def request_from(values: tuple[Any, ...]) -> Request:
+    typed = dict(zip(FORM_FIELDS, values, strict=True))
+    return Request(**typed | {name: parse_number(name, typed[name]) for name in (*NUMBERS, "seed")})
+
+
+def parse_number(name: str, text: str | None) -> float | None:
+    """An empty box means the model's default."""
+    if not (text := (text or "").strip()):
+        return None
+    for parse in (int, float):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    example = "4.5, with a point" if name == "guidance" else "48"
+    raise Refusal(f"{name.capitalize()} must be a plain number, such as {example}, not “{text[:40]}”.")
+
+
+def show_thumbnail(path: str | None) -> dict[str, Any]:
+    """The picture as the model will get it, before cropping. A browser cannot show every kind that we read."""
+    if not path:
+        return gr.update(value="", visible=False)
+    try:
+        image = read_image(Path(path))
+    except Refusal:  # the plan below the form names the cause
+        return gr.update(value="", visible=False)
+    image.thumbnail(THUMBNAIL_SIZE)
+    image.save(jpeg := io.BytesIO(), "JPEG", quality=90)
+    tag = Markup('<img class="thumbnail" alt="The start image" src="data:image/jpeg;base64,{}">')
+    return gr.update(value=tag.format(base64.b64encode(jpeg.getvalue()).decode()), visible=True)

@@ -1,0 +1,134 @@
+"""The Generate page's right side. It is drawn from the job store alone, so a reload or a second tab shows the same."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui import report
+from wgpui.home import Home
+from wgpui.jobs import Job, JobStore, State
+from wgpui.ui import markup
+from wgpui.ui.services import QUIET, Services
+
+KINDS = ("generate", "download")
+POLL_SECONDS = 0.5
+NO_VIDEO = Markup('<div class="screen empty"><p>Your video will play here.</p></div>')
+
+
+@dataclass(frozen=True)
+class View:
+    progress: str = ""
+    active_job: int | None = None
+    outcome: str = ""
+    player: str = NO_VIDEO
+    figures: str = ""
+    last_finished: int | None = None
+
+
+def build(services: Services, app: gr.Blocks) -> gr.State:
+    """Returns a state that changes whenever a job ends."""
+    with gr.Row(visible=False, elem_id="job-row") as job_row:
+        progress = gr.HTML(apply_default_css=False, scale=1, elem_id="job-progress")
+        cancel = gr.Button("Cancel", size="md", scale=0, min_width=100, elem_id="cancel")
+    outcome = gr.HTML(visible=False, apply_default_css=False, elem_id="job-outcome")
+    player = gr.HTML(NO_VIDEO, apply_default_css=False, elem_id="player")
+    figures = gr.HTML(apply_default_css=False, elem_id="figures")
+    shown, last_finished = gr.State(None), gr.State(None)
+
+    def refresh(old: View | None) -> dict[Any, Any]:
+        new = current_view(services.store)
+        changes: dict[Any, Any] = {shown: new, last_finished: new.last_finished}
+        # Only what changed is sent: drawing the player again would restart the video.
+        if old is None or new.progress != old.progress:
+            changes |= {progress: new.progress, job_row: gr.update(visible=bool(new.progress))}
+        if old is None or new.outcome != old.outcome:
+            changes[outcome] = gr.update(value=new.outcome, visible=bool(new.outcome))
+        if old is None or new.player != old.player:
+            changes[player] = new.player
+        if old is None or new.figures != old.figures:
+            changes[figures] = new.figures
+        return changes
+
+    def cancel_shown(view: View | None) -> None:
+        if view and view.active_job is not None:
+            services.store.cancel(view.active_job)
+
+    outputs = [job_row, progress, outcome, player, figures, shown, last_finished]
+    gr.on([app.load, gr.Timer(POLL_SECONDS).tick], refresh, shown, outputs, **QUIET)
+    cancel.click(cancel_shown, shown, None, **QUIET)
+    return last_finished
+
+
+def current_view(store: JobStore) -> View:
+    active = [job for job in store.active() if job.kind in KINDS]
+    ended = next((job for job in store.recent(*KINDS, limit=len(active) + 1) if not job.active), None)
+    video = next(iter(store.recent("generate", state=State.DONE, limit=1)), None)
+    # An ending is old news once the user has started something after it.
+    news = ended if ended and all(job.created_at < (ended.finished_at or 0) for job in active) else None
+    earlier = video is not None and bool(active or video != ended)
+    return View(
+        progress=_progress(store, active) if active else "",
+        active_job=active[0].id if active else None,
+        outcome=_outcome(store, news) if news else "",
+        player=_player(store.home, video) if video else NO_VIDEO,
+        figures=_figures(store.home, video, earlier) if video else "",
+        last_finished=ended.id if ended else None,
+    )
+
+
+def _progress(store: JobStore, active: list[Job]) -> Markup:
+    job, waiting = active[0], len(active) - 1
+    subject = job.request["request"]["prompt"] if job.kind == "generate" else job.request["model"]
+    return markup.job_status(store, job) + Markup('<p class="job-subject">{}{}</p>').format(
+        f"{waiting} more in the queue · " if waiting else "", subject
+    )
+
+
+def _outcome(store: JobStore, job: Job) -> Markup:
+    if job.kind == "download" and job.state is State.DONE:
+        return markup.notice(f"{job.result['model_title']} is downloaded and ready.")
+    return markup.job_status(store, job)
+
+
+def _player(home: Home, job: Job) -> Markup:
+    if not home.absolute(job.result["video"]).is_file():
+        return Markup('<div class="screen empty"><p>This video has been moved or deleted.</p></div>')
+    request = job.request["request"]
+    return Markup(
+        '<div class="screen"><video src="{}" style="aspect-ratio: {} / {}" autoplay muted loop playsinline controls>'
+        "</video></div>"
+    ).format(markup.output_url(home, job.result["video"]), request["width"], request["height"])
+
+
+def _figures(home: Home, job: Job, earlier: bool) -> Markup:
+    request, result = job.request["request"], job.result
+    caption = Markup(
+        '<div class="caption"><div><p class="prompt">{earlier}{prompt}</p>'
+        '<p class="muted">{title} · {width}×{height} · '
+        "{frames} frames · {steps} steps · guidance {guidance:g} · seed {seed}</p></div>"
+        '<a class="save" href="{url}" download="{name}.mp4">Save MP4</a></div>'
+    ).format(
+        **request,
+        earlier=Markup('<span class="tag">Earlier video</span> ') if earlier else "",
+        title=result["model_title"],
+        url=markup.output_url(home, result["video"]),
+        name=job.stem,
+    )
+    stages = markup.table(("Stage", "Time", "Peak VRAM"), report.stage_rows(result), right=[1, 2])
+    remarks = " ".join([f"On {result['device']['name']}.", *report.remarks(result), *result["notes"]])
+    return Markup('{}<div class="stages">{}</div><p class="muted">{}</p>{}').format(
+        caption, stages, remarks, _kernels(job)
+    )
+
+
+def _kernels(job: Job) -> Markup:
+    rows = report.kernel_rows(job.result)
+    if not rows:
+        return Markup()
+    calls = sum(total["calls"] for total in job.result["kernels"])
+    families = " and ".join(sorted({row[1] for row in rows}))
+    return Markup('<details class="kernels-used"><summary>Kernels: {:,} calls on {}</summary>{}</details>').format(
+        calls, families, markup.table(("Op", "Family", "Calls", "Time", "Why"), rows, right=[2, 3])
+    )

@@ -1,0 +1,71 @@
+"""Pieces of HTML that the pages share. `Markup.format` escapes its arguments, so a user's text stays text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+from urllib.parse import quote
+
+import gradio as gr
+from markupsafe import Markup, escape
+
+from wgpui.home import Home
+from wgpui.jobs import Job, JobStore, State
+from wgpui.jobs.status_text import status_text
+from wgpui_models.errors import Refusal
+
+
+def join(pieces: Iterable[object]) -> Markup:
+    return Markup().join(piece if isinstance(piece, Markup) else str(piece) for piece in pieces)
+
+
+def notice(text: object, tone: Literal["info", "warning", "error"] = "info") -> Markup:
+    role = "alert" if tone == "error" else "note"
+    return Markup('<div class="notice notice-{}" role="{}">{}</div>').format(tone, role, text)
+
+
+@contextmanager
+def refusals_shown() -> Iterator[None]:
+    """In an event handler: a Refusal, or a full disk, becomes a pop-up message. Gradio reads those as HTML."""
+    try:
+        yield
+    except (Refusal, OSError) as error:
+        raise gr.Error(str(escape(error)), title="Not done", print_exception=False) from error
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> Markup:
+    """Columns numbered in `right` hold figures and are set flush right."""
+
+    def row(tag: str, cells: Sequence[object]) -> Markup:
+        cell = Markup('<{0} class="{1}">{2}</{0}>')
+        return Markup("<tr>{}</tr>").format(
+            join(cell.format(tag, "figure" * (at in right), text) for at, text in enumerate(cells))
+        )
+
+    return Markup('<div class="facts"><table><thead>{}</thead><tbody>{}</tbody></table></div>').format(
+        row("th", headings), join(row("td", cells) for cells in rows)
+    )
+
+
+def output_url(home: Home, stored_path: str) -> str:
+    """The address of a file under the home's outputs folder."""
+    return f"/gradio_api/file={quote(home.absolute(stored_path).as_posix())}"
+
+
+def job_status(store: JobStore, job: Job) -> Markup:
+    """A progress bar while the job is active, the cause if it did not succeed, and nothing if it did."""
+    if job.active:
+        progress = job.progress
+        counted = job.state is State.RUNNING and progress.total > 1
+        return Markup(
+            '<div class="job-progress" role="status"><div class="job-progress-text">{}</div>'
+            '<div class="track"><div class="fill {}" style="width: {:.0%}"></div></div></div>'
+        ).format(status_text(store, job), "" if counted else "busy", progress.done / progress.total if counted else 1)
+    if job.state is State.DONE:
+        return Markup()
+    if job.state is State.CANCELLED:
+        return notice("Cancelled.")
+    detail = Markup("<details><summary>Technical details</summary><pre>{}</pre></details>").format(job.error_detail)
+    text = Markup("<strong>{}.</strong> {}{}").format(
+        job.state.capitalize(), job.error, detail if job.error_detail else ""
+    )
+    return notice(text, "error")

@@ -1,0 +1,113 @@
+"""Choosing a model: the list, a folder or hub id, what the model is, and its download."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui import units
+from wgpui.settings import Policy
+from wgpui.ui import markup
+from wgpui.ui.services import QUIET, Services
+from wgpui_models.catalog import CATALOG, STARTER, SYNTHETIC, ModelSpec, resolve
+from wgpui_models.download import is_downloaded
+from wgpui_models.errors import Refusal
+
+OTHER = "(other)"
+REAL_MODELS = [spec for spec in CATALOG.values() if spec is not STARTER]
+CHOICES = [
+    (STARTER.title, STARTER.name),
+    *((spec.title, spec.name) for spec in REAL_MODELS),
+    ("A folder or a hub id…", OTHER),
+    *((resolve(SYNTHETIC + spec.name).title, SYNTHETIC + spec.name) for spec in REAL_MODELS),
+]
+PICK_ON_CLICK = """
+element.addEventListener("click", (event) => {
+    const button = event.target.closest("[data-model]");
+    if (button) trigger("click", { model: button.dataset.model });
+});
+"""
+
+
+@dataclass(frozen=True)
+class ModelPicker:
+    name: gr.Textbox  # hidden: what `resolve` takes. Set it to choose a model; listen to its `change` to follow.
+    refresh: dict[str, Any]  # the arguments of an event that draws the card again, as after a download
+
+
+def build(services: Services) -> ModelPicker:
+    name = gr.Textbox(STARTER.name, visible="hidden")
+    with gr.Group():
+        listed = gr.Dropdown(CHOICES, value=STARTER.name, label="Model", filterable=False)
+        typed = gr.Textbox(
+            label="Folder or hub id",
+            info="A diffusers pipeline folder, which holds model_index.json, or a Hugging Face id. Press Enter.",
+            placeholder="Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+            max_lines=1,
+            visible=False,
+        )
+        card = gr.HTML(model_card(STARTER), js_on_load=PICK_ON_CLICK, apply_default_css=False)
+    download = gr.Button(visible=False)
+
+    def choose(listed_name: str, typed_name: str) -> str:
+        return (typed_name or "") if listed_name == OTHER else listed_name
+
+    def choose_from_card(event: gr.EventData) -> str:
+        return event.model
+
+    def show(chosen: str) -> tuple[Any, ...]:
+        is_listed = chosen != OTHER and any(chosen == value for _, value in CHOICES)
+        fields = (chosen, gr.update(visible=False)) if is_listed else (OTHER, gr.update(value=chosen, visible=True))
+        try:
+            spec = resolve(chosen)
+        except Refusal as refusal:
+            return *fields, markup.notice(refusal, "error") if chosen else "", gr.update(visible=False)
+        offer = f"Download {units.file_size(spec.size_bytes)} · licence: {spec.licence}"
+        return *fields, model_card(spec), gr.update(value=offer, visible=not is_downloaded(spec))
+
+    def start_download(chosen: str) -> None:
+        with markup.refusals_shown():
+            request = {"model": resolve(chosen).name}
+            if not any(job.kind == "download" and job.request == request for job in services.store.active()):
+                services.store.submit("download", request, Policy())
+
+    refresh = {"fn": show, "inputs": name, "outputs": [listed, typed, card, download], **QUIET}
+    # Not at each keystroke: a half-typed hub id would be looked up on the hub.
+    gr.on([listed.input, typed.submit, typed.blur], choose, [listed, typed], name, trigger_mode="always_last", **QUIET)
+    card.click(choose_from_card, None, name, **QUIET)
+    name.change(**refresh)
+    download.click(start_download, name, None, **QUIET)
+    return ModelPicker(name, refresh)
+
+
+def model_card(spec: ModelSpec) -> Markup:
+    tags = [f"Licence: {spec.licence}"]
+    if spec.size_bytes:
+        tags.insert(0, units.file_size(spec.size_bytes))
+    if spec.repo:
+        tags.append("Downloaded" if is_downloaded(spec) else "Not downloaded")
+    return Markup('<div class="model-card"><p>{} {}</p>{}</div>').format(
+        spec.description,
+        markup.join(Markup('<span class="tag">{}</span> ').format(tag) for tag in tags),
+        _words(spec) + _real_models() if spec.words else "",
+    )
+
+
+def _words(spec: ModelSpec) -> Markup:
+    row = Markup("<dt>{}</dt><dd>{}</dd>")
+    return Markup('<h3>The words it knows</h3><dl class="words">{}</dl>').format(
+        markup.join(
+            row.format(kind.capitalize(), markup.join(Markup("<code>{}</code> ").format(word) for word in words))
+            for kind, words in spec.words.items()
+        )
+    )
+
+
+def _real_models() -> Markup:
+    button = Markup('<button type="button" data-model="{}" title="{}">{} <span>{:.0f} GB</span></button>')
+    return Markup('<h3>For any other prompt, a real model</h3><div class="real-models">{}</div>').format(
+        markup.join(
+            button.format(spec.name, spec.description, spec.title, spec.size_bytes / 1e9) for spec in REAL_MODELS
+        )
+    )

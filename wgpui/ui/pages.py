@@ -1,0 +1,23 @@
+"""The tabs of the app, in order. A page is a function that lays itself out and wires its events."""
+
+from pathlib import Path
+
+import gradio as gr
+
+from wgpui.ui import generate, header
+from wgpui.ui.services import Services
+
+PAGES = [
+    ("Generate", generate.build),
+]
+STYLESHEETS = sorted(Path(__file__).parent.glob("*.css"))
+
+
+def build_app(services: Services) -> gr.Blocks:
+    with gr.Blocks(title="wgpui", analytics_enabled=False, fill_width=True) as app:
+        header.build(services, app)
+        with gr.Tabs(elem_id="pages"):
+            for title, build in PAGES:
+                with gr.Tab(title, id=title.lower()) as tab:
+                    build(services, app, tab)
+    return app

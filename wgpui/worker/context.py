@@ -1,0 +1,87 @@
+"""What a running job is given: its request, the loaded model, and ways to report progress and store files."""
+
+import time
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from wgpui.jobs import Job, JobStore, Progress
+from wgpui.recordings import save_recording
+from wgpui.worker.model_cache import ModelCache
+from wgpui_models.errors import Cancelled
+
+if TYPE_CHECKING:
+    from wgpui_models.loading import LoadedModel
+
+REPORT_SECONDS = 0.1
+
+
+class StageClock:
+    """Estimates a stage's time left from its recent pace."""
+
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int]] = deque(maxlen=50)
+
+    def seconds_left(self, now: float, done: int, total: int) -> float | None:
+        if not self._marks or done != self._marks[-1][1]:
+            self._marks.append((now, done))
+        # The first step pays for compiles and warm-up, so it counts only until there is a second.
+        since, done_then = self._marks[1 if len(self._marks) > 2 else 0]
+        return (total - done) * (now - since) / (done - done_then) if total > done > done_then else None
+
+
+class JobContext:
+    def __init__(self, store: JobStore, job: Job, models: ModelCache) -> None:
+        self.job = job
+        self.home = store.home
+        self.models = models
+        self.partial_result: dict[str, Any] = {}  # what is stored if the job is cancelled or fails
+        self._store = store
+        self._progress = Progress()
+        self._clock = StageClock()
+        self._reported_at = 0.0
+
+    def model(self, name: str) -> "LoadedModel":
+        """Loads a catalog name, folder or hub id, unless the last job left it loaded."""
+
+        def progress(stage: str, done: int, total: int) -> None:
+            self.stop_if_cancelled()
+            self.progress(stage, done, total)
+
+        return self.models.get(name, progress)
+
+    def progress(self, stage: str, done: int = 0, total: int = 0, detail: str = "") -> None:
+        last, now = self._progress, time.monotonic()
+        if stage != last.stage or done < last.done:
+            self._clock = StageClock()
+        left = self._clock.seconds_left(now, done, total)
+        ends_at = None if left is None else time.time() + left
+        self._progress = Progress(stage, done, total, detail, ends_at, last.compiling)
+        news = (stage, total, detail) != (last.stage, last.total, last.detail) or done == total
+        if news or now - self._reported_at >= REPORT_SECONDS:
+            self._report()
+
+    def compiling(self, kernel: str | None) -> None:
+        """The recorder's `on_compile`: `kernels.record(on_compile=context.compiling)`."""
+        self._progress = replace(self._progress, compiling=kernel)
+        self._report()
+
+    def cancelled(self) -> bool:
+        return self._store.cancel_requested(self.job.id)
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled():
+            raise Cancelled
+
+    def output(self, ending: str) -> Path:
+        """A path for a file that the page may show; `ending` is ".mp4" or "-left.mp4"."""
+        return self.home.outputs / f"{self.job.stem}{ending}"
+
+    def save_recording(self, recording: dict[str, Any], label: str = "") -> str:
+        """Stores a recorder's `to_dict()`. A job with several recordings labels them."""
+        return save_recording(self.home, f"{self.job.stem}-{label}" if label else self.job.stem, recording)
+
+    def _report(self) -> None:
+        self._store.report(self.job.id, self._progress)
+        self._reported_at = time.monotonic()

@@ -1,0 +1,7 @@
+"""The kinds of job. A kind is a function that takes a `JobContext` and returns the job's result, as JSON values."""
+
+# Named, not imported: a kind's libraries load when its first job runs, and a broken one fails only its own jobs.
+JOB_KINDS: dict[str, str] = {
+    "download": "wgpui.worker.download:run",
+    "generate": "wgpui.worker.generate:run",
+}

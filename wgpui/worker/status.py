@@ -1,0 +1,48 @@
+"""What the worker found out about its device, published for the UI process, which never touches the GPU."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from wgpui.files import Format
+from wgpui.gpu import WorkerSlot, current_gpu
+from wgpui.home import Home
+
+WORKER_STATUS = Format("wgpui-worker", 1)
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    device: dict[str, Any]  # kernels.describe_device()
+    families: list[dict[str, Any]]  # kernels.families(), each as a dict
+
+    @classmethod
+    def probe(cls) -> "WorkerStatus":
+        """Touches the GPU."""
+        import wgpui_kernels as kernels
+
+        return cls(kernels.describe_device(), [asdict(family) for family in kernels.families()])
+
+    def triton_notice(self, policy_family: str) -> str | None:
+        """Why a job under this family does not get the Triton kernels' speed, or None if it does or never asked."""
+        triton = next(family for family in self.families if family["name"] == "triton")
+        if policy_family not in ("auto", "triton"):
+            return None
+        if not triton["available"]:
+            parts = ["Running on PyTorch's native kernels:", triton["reason"], triton["fix"]]
+            return " ".join(part if part.endswith((".", ":")) else f"{part}." for part in parts if part)
+        if triton["interpreted"]:
+            return "TRITON_INTERPRET is set: Triton kernels run only in an interpreter, whose times are not speeds."
+        return None
+
+
+def publish_status(slot: WorkerSlot) -> None:
+    WORKER_STATUS.write(slot.status, asdict(WorkerStatus.probe()), indent=2)
+
+
+def read_status(home: Home) -> WorkerStatus | None:
+    """None until a worker is up. A file with no worker behind it may have come from another machine."""
+    slot = WorkerSlot(home, current_gpu())
+    try:
+        return WorkerStatus(**WORKER_STATUS.read(slot.status)) if slot.occupied() else None
+    except FileNotFoundError:
+        return None
