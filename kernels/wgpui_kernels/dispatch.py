@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.autograd.graph import increment_version
@@ -16,7 +15,7 @@ from wgpui_kernels.choice import Choice
 from wgpui_kernels.declaration import Args, Cost, Op
 from wgpui_kernels.launch import Compiling, start_compiling, wait_for
 from wgpui_kernels.policies import policy
-from wgpui_kernels.targets import INTERPRETER, Target, triton_target
+from wgpui_kernels.targets import INTERPRETER, triton_target
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +30,18 @@ class _State:
     def __init__(self) -> None:
         self.plans: dict[Hashable, Plan] = {}
         self.revision = 0  # of the tuning file, when the plans were made
-        self.rehearsed: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
-        self.rehearsal: list[Compiling] | None = None
+        self.rehearsed: set[Hashable] = set()
+        self.rehearsing = False
         self.observer: Callable[[Op, Args], None] | None = None
 
     def forget(self) -> None:
         self.plans.clear()
         self.rehearsed.clear()
         self.revision = tuned.revision
+
+    def refresh(self) -> None:
+        if self.revision != tuned.revision:
+            self.forget()
 
 
 _state = _State()
@@ -62,11 +65,10 @@ def _call(op: Op, args: Args) -> Any:
     state, first = _state, args[0]
     if first.numel() == 0:
         return op.blank(*args)
-    if state.rehearsal is not None:
-        state.rehearsal += _start_both_sizes(op, args)
+    if state.rehearsing:
+        _start_both_sizes(op, args)
         return op.blank(*args)
-    if state.revision != tuned.revision:
-        state.forget()
+    state.refresh()
     key = op, policy(), first.dtype, first.device, op.constants(*args), op.large(*args)
     plan = state.plans.get(key) or state.plans.setdefault(key, _plan(op, args))
     if state.observer:
@@ -89,7 +91,7 @@ def _call(op: Op, args: Args) -> Any:
 
 def run_outside(op: str, reason: str, cost: Cost, device: torch.device, run: Callable[[], Any]) -> Any:
     """Run PyTorch code that stands in for an op, and record it as that op on native."""
-    if _state.rehearsal is not None:
+    if _state.rehearsing:
         return run()
     passed_over = None if policy().family_for(op) == "native" else reason
     return _recorded(op, Plan(Choice("native", None, passed_over), run), cost, device, run)
@@ -170,31 +172,25 @@ def set_aside() -> dict[tuple[str, str], str]:
     return dict(choice.failures)
 
 
-def compile_ahead(owner: object, like: torch.Tensor, rehearse: Callable[[], object]) -> None:
-    """Compile all that `rehearse` will need, at once and in parallel; once per owner, policy, dtype and device.
+def compile_ahead(model: Hashable, like: torch.Tensor, rehearse: Callable[[], object]) -> None:
+    """Start compiling, in parallel, all that `rehearse` calls: once per model, policy, dtype and device.
 
-    `rehearse` runs with ops that return uninitialised outputs, so it must leave no state behind.
+    `model` stands for the constants. The ops return uninitialised outputs meanwhile, so `rehearse` must leave no state.
     """
     state = _state
-    if is_compiling() or state.rehearsal is not None or not like.is_cuda:
+    if is_compiling() or state.rehearsing or not like.is_cuda:
         return
-    if state.revision != tuned.revision:
-        state.forget()
-    key = policy(), like.dtype, like.device
-    if key in state.rehearsed.get(owner, ()):
+    state.refresh()
+    key = model, policy(), like.dtype, like.device
+    if key in state.rehearsed:
         return
-    if {policy().family, *dict(policy().overrides).values()} != {"native"} and isinstance(
-        triton_target(like.device), Target
-    ):
-        state.rehearsal = jobs = []
-        try:
-            rehearse()
-        finally:
-            state.rehearsal = None
-        wait_for(jobs)
-    if state.revision != tuned.revision:  # the rehearsal was the first to read the tuning file
-        state.forget()
-    state.rehearsed.setdefault(owner, set()).add(key)
+    state.rehearsing = True
+    try:
+        rehearse()
+    finally:
+        state.rehearsing = False
+    state.refresh()  # the rehearsal may have been the first to read the tuning file
+    state.rehearsed.add(key)
 
 
 @contextmanager

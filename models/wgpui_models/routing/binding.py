@@ -1,0 +1,116 @@
+"""Puts a routed `forward` on a module instance, beneath any hooks, and takes it off again."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import wgpui_kernels as kernels
+
+Forward = Callable[..., Any]
+
+
+class Unknown(Exception):
+    """The model is not one that the routing was written for."""
+
+
+class RoutedProcessor:
+    """Mixed into a subclass of a stock attention processor, which it remembers."""
+
+    def __init__(self, stock: Any) -> None:
+        vars(self).update(vars(stock))
+        self.stock = stock
+
+    def restored(self) -> Any:
+        vars(self.stock).update({name: value for name, value in vars(self).items() if name != "stock"})
+        return self.stock
+
+
+@dataclass
+class Routes:
+    """What a family wants changed in one model."""
+
+    forwards: dict[nn.Module, Forward]
+    processors: dict[Any, RoutedProcessor] = field(default_factory=dict)  # by attention module
+    left_stock: dict[str, str] = field(default_factory=dict)
+
+
+def runs_stock(module: nn.Module, *inputs: Any) -> bool:
+    """The kernels have no gradients, and don't follow autocast."""
+    if kernels.policy().family == "stock" or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return True
+    if not torch.is_grad_enabled():
+        return False
+    return any(value.requires_grad for value in (*inputs, *module.parameters()) if isinstance(value, Tensor))
+
+
+def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+def routed(forward: Forward) -> Forward:
+    """Marks a forward as ours, and lets the class's own take the calls that must run stock."""
+
+    @functools.wraps(forward)
+    def routed_or_stock(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        chosen = stock_forward if runs_stock(self, *args, *kwargs.values()) else forward
+        return chosen(self, *args, **kwargs)
+
+    routed_or_stock.is_routed = True  # type: ignore[attr-defined]
+    return routed_or_stock
+
+
+def _innermost(module: nn.Module) -> Iterator[tuple[Any, str]]:
+    """Each place that holds the module's own forward: hooks wrap it, and put back what they kept when they leave."""
+    places: list[tuple[Any, str]] = [(module, "forward"), (module, "_old_forward")]
+    for reference in getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", ()):
+        places += (reference, "forward"), (reference, "original_forward")
+    for holder, name in places:
+        method = getattr(holder, name, None)
+        own = isinstance(method, MethodType) and method.__self__ is module
+        if own and (method.__func__ is type(module).forward or hasattr(method, "is_routed")):  # type: ignore[union-attr]
+            yield holder, name
+
+
+def is_routed(module: nn.Module) -> bool:
+    return any(hasattr(getattr(*place), "is_routed") for place in _innermost(module))
+
+
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    return any(
+        module._forward_hooks or module._forward_pre_hooks or not isinstance(module.forward, MethodType)
+        for module in modules
+    )
+
+
+def install(routes: Routes) -> None:
+    places = {module: list(_innermost(module)) for module in routes.forwards}
+    for module, found in places.items():
+        if not found:
+            raise Unknown(f"something else has replaced the forward of a {type(module).__name__}")
+    for module, forward in routes.forwards.items():
+        for holder, name in places[module]:
+            setattr(holder, name, MethodType(forward, module))
+    for attention, processor in routes.processors.items():
+        attention.set_processor(processor)
+
+
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        processor = getattr(module, "processor", None)
+        if isinstance(processor, RoutedProcessor):
+            module.set_processor(processor.restored())  # type: ignore[operator]
+        for holder, name in list(_innermost(module)) if is_routed(module) else ():
+            if holder is module and name == "forward":
+                del module.forward
+            else:
+                setattr(holder, name, MethodType(type(module).forward, module))
+
+
+def expect(module: nn.Module, *kinds: type) -> None:
+    if type(module) not in kinds:
+        raise Unknown(f"it has a {type(module).__name__} where the routing expects {kinds[0].__name__}")

@@ -1,0 +1,48 @@
+"""What video VAEs share: convolution modules called channels-last, and their history across chunks of a clip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from wgpui_kernels.ops.conv import conv, fold_upsampling, pack_filter
+from wgpui_models.routing.binding import routed, stock_forward
+from wgpui_models.routing.filters import packed
+
+Conv = nn.Conv2d | nn.Conv3d
+
+
+def _convolve(module: Conv, x: Tensor, upsample: bool = False, **options: Any) -> Tensor:
+    filters = packed(module.weight, fold_upsampling if upsample else pack_filter)
+    return conv(x, filters, module.bias, stride=(1, *module.stride)[-3:], upsample=upsample, **options)
+
+
+@routed
+def convolution(self: Conv, *args: Any, fused: dict[str, Any] | None = None, **kwargs: Any) -> Tensor:
+    """With `fused`, the options of the conv op, x is channels-last. The weight is read here, beneath offload hooks."""
+    return stock_forward(self, *args, **kwargs) if fused is None else _convolve(self, args[0], **fused)
+
+
+@routed
+def unpadded_convolution(self: nn.Conv3d, x: Tensor) -> Tensor:
+    """For a lone layer that stock code calls channels-first. The result is a view of channels-last memory."""
+    return _convolve(self, x.permute(0, 2, 3, 4, 1).contiguous()).permute(0, 4, 1, 2, 3)
+
+
+class Stream:
+    """One clip's passage through a causal VAE."""
+
+    def __init__(self) -> None:
+        self.first = True  # this is the clip's first chunk
+        self._history: dict[nn.Module, tuple[Tensor, ...]] = {}
+
+    def remember(self, module: nn.Module, x: Tensor, frames: int) -> tuple[Tensor, ...]:
+        """Keep the last frames that `module` has seen, and return those it had before x."""
+        before = self._history.get(module, ())
+        recent = x[:, -frames:].clone() if x.shape[1] > frames else x  # a view would keep all of x alive
+        self._history[module] = (*before, *recent.split(1, 1))[-frames:]
+        return before
+
+    def convolve(self, module: Conv, x: Tensor, padding: Sequence[int], residual: Tensor | None = None) -> Tensor:
+        history = self.remember(module, x, padding[0]) if padding[0] else ()
+        return module(x, fused={"padding": padding, "history": history, "residual": residual})

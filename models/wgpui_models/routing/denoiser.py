@@ -1,0 +1,114 @@
+"""What all denoisers share: attention, feed-forward, and the norm and embedding layers of diffusers."""
+
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
+from diffusers.models.embeddings import PixArtAlphaTextProjection, TimestepEmbedding
+from diffusers.models.normalization import FP32LayerNorm
+from torch import Tensor, nn
+
+from wgpui_kernels.ops.attention import attention
+from wgpui_kernels.ops.linear import linear
+from wgpui_kernels.ops.modulated_norm import gated_add_norm, modulated_norm
+from wgpui_kernels.ops.rms_norm_rope import rms_norm_rope_
+from wgpui_models.routing.binding import Forward, routed, stock_forward
+
+
+class Rope(NamedTuple):
+    cos: Tensor  # [batch or 1, tokens, heads or 1, pairs]
+    sin: Tensor
+    interleaved: bool = True
+
+
+class Projection(NamedTuple):
+    layer: nn.Module
+    norm: nn.Module | None = None  # an RMSNorm, across heads or of one head
+    outputs: slice | None = None  # its part of a fused layer
+
+
+class Context(NamedTuple):
+    """Tokens to attend to."""
+
+    tokens: Tensor
+    key: Projection
+    value: Projection
+    rope: Rope | None = None
+    key_mask: Tensor | None = None
+
+
+def _project(x: Tensor, projection: Projection, head_dim: int, rope: Rope | None = None) -> Tensor:
+    heads = linear(x, projection.layer, outputs=projection.outputs).unflatten(-1, (-1, head_dim))
+    return heads if projection.norm is None else projection.norm(heads, heads_in_place=True, rope=rope)
+
+
+def attend(
+    x: Tensor, query: Projection, contexts: list[Context], out: nn.Module, head_dim: int, rope: Rope | None = None
+) -> Tensor:
+    """Project, normalise, rotate, attend and project back. Each context has a softmax of its own, and they add up."""
+    q = _project(x, query, head_dim, rope)
+
+    def attend_to(context: Context) -> Tensor:
+        k = _project(context.tokens, context.key, head_dim, context.rope).expand(len(q), -1, -1, -1)
+        v = _project(context.tokens, context.value, head_dim).expand(len(q), -1, -1, -1)
+        return attention(q, k, v, key_mask=context.key_mask)
+
+    attended = attend_to(contexts[0])
+    for context in contexts[1:]:
+        attended += attend_to(context)
+    return linear(attended.flatten(2), out)
+
+
+def feed_forward(x: Tensor, first: nn.Module, activation: Forward | None, second: nn.Module) -> Tensor:
+    """`activation` None is GELU in its tanh form, which fuses with the first layer."""
+    return linear(linear(x, first, gelu=True) if activation is None else activation(linear(x, first)), second)
+
+
+@routed
+def _feed_forward(self: FeedForward, hidden_states: Tensor) -> Tensor:
+    gelu, dropout, second, *rest = self.net
+    if type(gelu) is not GELU or rest or (self.training and dropout.p):
+        return stock_forward(self, hidden_states)
+    return feed_forward(hidden_states, gelu.proj, None if gelu.approximate == "tanh" else gelu.gelu, second)
+
+
+@routed
+def _text_projection(self: PixArtAlphaTextProjection, caption: Tensor) -> Tensor:
+    fused = getattr(self.act_1, "approximate", None) == "tanh"
+    return feed_forward(caption, self.linear_1, None if fused else self.act_1, self.linear_2)
+
+
+@routed
+def _timestep_embedding(self: TimestepEmbedding, sample: Tensor, condition: Tensor | None = None) -> Tensor:
+    if condition is not None or self.post_act is not None:
+        return stock_forward(self, sample, condition)
+    return feed_forward(sample, self.linear_1, self.act, self.linear_2)
+
+
+@routed
+def _layer_norm(
+    self: nn.LayerNorm, inputs: Tensor, *, add: tuple[Tensor, Tensor | None] | None = None, **modulation: Any
+) -> Any:
+    """With `add`, a (y, gate), returns the gated sum and its norm. `modulation` is the op's scale, shift and rows."""
+    options = {"weight": self.weight, "bias": self.bias, "eps": self.eps, **modulation}
+    return modulated_norm(inputs, **options) if add is None else gated_add_norm(inputs, *add, **options)
+
+
+@routed
+def _rms_norm(self: nn.RMSNorm, x: Tensor, *, heads_in_place: bool = False, rope: Rope | None = None) -> Tensor:
+    if not heads_in_place:
+        return stock_forward(self, x)
+    cos, sin, interleaved = rope or (None, None, True)
+    eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps  # PyTorch's choice for 16 bits too
+    across_heads = self.normalized_shape[0] != x.shape[-1]
+    return rms_norm_rope_(x, self.weight, cos, sin, eps=eps, across_heads=across_heads, interleaved=interleaved)
+
+
+SHARED_FORWARDS: dict[type, Forward] = {
+    FeedForward: _feed_forward,
+    PixArtAlphaTextProjection: _text_projection,
+    TimestepEmbedding: _timestep_embedding,
+    FP32LayerNorm: _layer_norm,
+    nn.RMSNorm: _rms_norm,
+}

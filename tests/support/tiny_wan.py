@@ -1,0 +1,94 @@
+"""Real Wan classes at a tiny size, with weights that expose faults."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from support.kernel_checks import DEVICE
+
+DENOISER = {
+    "num_attention_heads": 3,
+    "attention_head_dim": 16,
+    "in_channels": 4,
+    "out_channels": 4,
+    "text_dim": 16,
+    "freq_dim": 16,
+    "ffn_dim": 64,
+    "num_layers": 2,
+}
+VAE21 = {"base_dim": 8, "z_dim": 4, "num_res_blocks": 1, "latents_mean": [0] * 4, "latents_std": [1] * 4}
+VAE22 = VAE21 | {
+    "is_residual": True,
+    "in_channels": 12,
+    "out_channels": 12,
+    "decoder_base_dim": 16,
+    "patch_size": 2,
+    "scale_factor_spatial": 16,
+}
+
+
+@dataclass
+class Work:
+    model: torch.nn.Module
+    run: Callable
+    inputs: tuple
+
+    def __call__(self):
+        with torch.no_grad():
+            return self.run(self.model, *self.inputs)
+
+    def widened(self):
+        model = torch.nn.Module.double(copy.deepcopy(self.model))
+        for module in model.modules():  # stock casts these norms' inputs to fp32 whatever their weights are
+            if type(module).__name__ == "FP32LayerNorm":
+                module.float()
+        return Work(model, self.run, tuple(x.double() for x in self.inputs))
+
+
+def build(cls, dtype, **config):
+    """Fresh weights hide faults: ones can be skipped, zero gates mute their branch, flat attention ignores RoPE."""
+    torch.manual_seed(0)
+    model = cls(**config).eval().requires_grad_(False)
+    keep = set(cls._keep_in_fp32_modules or ())
+    for name, parameter in model.named_parameters():
+        if parameter.min() == parameter.max():
+            parameter.add_(torch.randn_like(parameter), alpha=0.2)
+        if "norm_q" in name:
+            parameter.mul_(2.5)
+        if not keep & set(name.split(".")):
+            parameter.data = parameter.data.to(dtype)
+    return torch.nn.Module.to(model, DEVICE)
+
+
+def noise(dtype, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+
+
+def denoising(dtype=torch.float32, size=(2, 3, 4, 6), per_token=False, image=False, **changes):
+    batch, frames, height, width = size
+    changes |= {"image_dim": 8, "added_kv_proj_dim": 48} if image else {}
+    model = build(WanTransformer3DModel, dtype, **DENOISER | changes)
+    timestep = torch.linspace(900, 300, batch, device=DEVICE)
+    if per_token:
+        timestep = timestep[:, None].repeat(1, frames * height * width // 4)
+        timestep[:, : height * width // 4] = 0
+    inputs = noise(dtype, batch, 4, frames, height, width), noise(dtype, batch, 512 if image else 7, 16)
+    inputs += (noise(dtype, batch, 5, 8),) if image else ()
+    return Work(model, lambda model, x, *context: model(x, timestep, *context).sample, inputs)
+
+
+def decoding(config, dtype=torch.float32, size=(1, 3, 2, 3)):
+    latent = noise(dtype, size[0], 4, *size[1:])
+    return Work(build(AutoencoderKLWan, dtype, **config), lambda vae, z: vae.decode(z).sample, (latent,))
+
+
+def encoding(config, dtype=torch.float32, size=(1, 9, 16, 32)):
+    video = noise(dtype, size[0], 3, *size[1:]).clamp(-1, 1)
+    return Work(build(AutoencoderKLWan, dtype, **config), lambda vae, x: vae.encode(x).latent_dist.parameters, (video,))
+
+
+def error(value, truth):
+    assert value.shape == truth.shape
+    return float((value.double() - truth.double()).norm() / truth.double().norm())
