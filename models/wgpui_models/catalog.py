@@ -216,7 +216,7 @@ def _describe(folder: Path) -> ModelSpec:
     if isinstance(pipeline, list):
         raise Refusal("This model's pipeline is custom code, which wgpui never runs.")
     if not isinstance(pipeline, str) or pipeline not in _PIPELINES:
-        raise Refusal(f"{folder} holds a {pipeline or 'nameless pipeline'}. wgpui runs {' and '.join(_PIPELINES)}.")
+        raise Refusal(f"The pipeline class in {folder} is {pipeline!r}. wgpui runs {' and '.join(_PIPELINES)}.")
     configs = folders.read_configs(folder, index)
     try:
         spec = _PIPELINES[pipeline](index, configs)

@@ -95,7 +95,8 @@ def load(
     """
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
     dtype = dtype or _dtype_for(device)
-    family = family_of(spec)
+    with _quiet():  # importing diffusers' image pipelines warns of torchvision, which they don't need
+        family = family_of(spec)
     source = _Synthetic(spec, device) if spec.synthetic else _Folder(spec)
     dtypes = {name: torch.float32 if family.COMPONENTS[name].fp32 else dtype for name in source.parameters}
     weight_bytes = {name: count * dtypes[name].itemsize for name, count in source.parameters.items()}

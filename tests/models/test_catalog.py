@@ -134,7 +134,7 @@ def test_pickled_weights_are_refused(folder):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("model_index.json", {"_class_name": "FluxPipeline"}, "holds a FluxPipeline"),
+        ("model_index.json", {"_class_name": "FluxPipeline"}, "is 'FluxPipeline'"),
         ("model_index.json", {"_class_name": ["my_pipeline", "Mine"]}, "custom code"),
         ("model_index.json", {"vae": ["my_vae", "MyVae"]}, "custom code"),
         ("model_index.json", {"vae": [None, None]}, "names no vae"),

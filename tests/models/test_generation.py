@@ -8,6 +8,7 @@ from diffusers import WanImageToVideoPipeline
 from PIL import Image
 
 from support import tiny_pipelines
+import wgpui_kernels as kernels
 from wgpui_models.catalog import resolve
 from wgpui_models.errors import Cancelled, GenerationFailed
 from wgpui_models.generation import decode, generate
@@ -39,8 +40,7 @@ def distance(frames, others):
     ("kind", "image"),
     [("t2v", None), ("i2v", IMAGE), ("ti2v", None), ("ti2v", IMAGE), ("t2v_a14b", None), ("i2v_a14b", IMAGE)],
 )
-def test_the_video_is_the_stock_pipelines(kind, image, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_the_video_is_the_stock_pipelines(kind, image, strict_fp32):
     loaded, stock = tiny(kind), tiny_pipelines.build(kind)
     if kind == "ti2v" and image:
         stock = WanImageToVideoPipeline(**stock.components, expand_timesteps=True)
@@ -63,6 +63,13 @@ def test_the_video_is_the_stock_pipelines(kind, image, monkeypatch):
 def test_sixteen_bits_with_an_fp32_encoder_stay_close(kind):
     exact, rounded = (generate(tiny(kind, dtype), REQUEST, IMAGE).frames for dtype in (torch.float32, torch.float16))
     assert np.abs(exact.astype(float) - rounded).mean() < 1
+
+
+@pytest.mark.parametrize("where", list(Placement)[1:])
+def test_watching_and_offloading_leave_every_stage_in_the_dispatch(where):
+    with kernels.record() as log:
+        generate(tiny("i2v", pin=where), REQUEST, IMAGE, lambda stage, *_: setattr(log, "stage", stage))
+    assert {call.stage for call in log.calls} == {"image", "denoise", "decode"}
 
 
 def test_a_seed_gives_one_video_and_its_latents_decode_to_it():
@@ -130,8 +137,7 @@ def test_wrong_output_fails_naming_its_first_stage(part, weight, value, message)
 
 
 @pytest.mark.parametrize("kind", ["t2v", "ti2v"])
-def test_a_decode_out_of_memory_is_retried_in_tiles_without_denoising_again(kind, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_decode_out_of_memory_is_retried_in_tiles_without_denoising_again(kind, strict_fp32):
     loaded, stock, reports = tiny(kind), tiny_pipelines.build(kind), []
     run_out_of_memory(loaded.pipe.vae.decoder, lambda: not loaded.pipe.vae.use_tiling)
     clip = generate(loaded, replace(REQUEST, width=288), progress=lambda *report: reports.append(report))

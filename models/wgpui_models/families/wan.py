@@ -77,7 +77,7 @@ def encode_text(pipe: Any, job: Job, device: torch.device) -> dict[str, Tensor]:
 def denoise(
     pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, after_step: Callable[..., Any]
 ) -> Tensor:
-    if image is not None and isinstance(pipe, WanPipeline):
+    if image is not None and "image_encoder" not in pipe.components:
         # Not `from_pipe`, which casts the shared components.
         pipe = WanImageToVideoPipeline(
             **pipe.components, boundary_ratio=pipe.config.boundary_ratio, expand_timesteps=pipe.config.expand_timesteps

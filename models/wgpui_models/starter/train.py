@@ -133,7 +133,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         vae=vae,
         transformer=denoiser,
         scheduler=FlowMatchEulerDiscreteScheduler(shift=5.0),
-    ).to(device)
+    )
+    pipe.to(device)
     texts = _encode_captions(pipe, device)
 
     if options.reuse_vae:
