@@ -46,7 +46,7 @@ def plan(request: Request) -> Plan:
 def submit(store: JobStore, planned: Plan, policy: Policy | None = None) -> Job:
     request = planned.request
     if request.image:
-        request = replace(request, image=_keep_image(store.home, Path(request.image)))
+        request = replace(request, image=keep_input(store.home, Path(request.image)))
     return store.submit("generate", {"request": asdict(request), "notes": planned.notes}, policy)
 
 
@@ -57,7 +57,7 @@ def _upright_size(path: str) -> tuple[int, int]:
     return read_image(Path(path)).size
 
 
-def _keep_image(home: Home, source: Path) -> str:
+def keep_input(home: Home, source: Path) -> str:
     """A copy, because the original may be gone by the time the job runs. Named by content, so it is kept once."""
     with source.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

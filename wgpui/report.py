@@ -1,6 +1,6 @@
 """A finished generate job's figures as rows of text, for the page and the terminal alike."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 from wgpui import units
@@ -22,22 +22,24 @@ def stage_rows(result: dict[str, Any]) -> list[tuple[str, str, str]]:
 
 def kernel_rows(result: dict[str, Any]) -> list[tuple[str, str, str, str, str]]:
     """Op, family, calls, time, and why a preferred family was passed over. The slowest first."""
-    calls: Counter[tuple[str, str, str]] = Counter()
-    milliseconds: dict[tuple[str, str, str], float] = defaultdict(float)
+    groups: dict[tuple[str, str, str], list[dict[str, Any]]] = defaultdict(list)
     for total in result["kernels"]:
-        key = (total["op"], total["family"], total["reason"] or "")
-        calls[key] += total["calls"]
-        milliseconds[key] += total["ms"]
-    return [
-        (
-            op,
-            family,
-            f"{calls[op, family, reason]:,}",
-            NO_FIGURE if result["interpreted"] else units.duration(ms / 1000),
-            reason,
-        )
-        for (op, family, reason), ms in sorted(milliseconds.items(), key=lambda item: -item[1])
-    ]
+        groups[total["op"], total["family"], total["reason"] or ""].append(total)
+
+    def summed(key: tuple[str, str, str], field: str) -> float:
+        return sum(total[field] for total in groups[key])
+
+    rows = []
+    for key in sorted(groups, key=lambda key: -summed(key, "ms")):
+        op, family, reason = key
+        spent = NO_FIGURE if result["interpreted"] else units.duration(summed(key, "ms") / 1000)
+        said_once_for_all = reason in (result["kernel_notice"] or "")
+        rows.append((op, family, f"{summed(key, 'calls'):,}", spent, "" if said_once_for_all else reason))
+    return rows
+
+
+def kernel_headings(rows: list[tuple[str, str, str, str, str]]) -> tuple[str, ...]:
+    return "Op", "Family", "Calls", "Time", "Why" if any(reason for *_, reason in rows) else ""
 
 
 def remarks(result: dict[str, Any]) -> list[str]:
@@ -48,6 +50,8 @@ def remarks(result: dict[str, Any]) -> list[str]:
     if result["compile_wait_s"] >= 0.05:
         waited = units.duration(result["compile_wait_s"])
         found.append(f"The times include {waited} of waiting for kernels to compile. Compiled kernels are kept.")
-    if not result["peak_vram"]:
+    if result["device"]["gpu"]:
+        found.append(f"It ran on the {result['device']['name']}. Weights: {result['placement']}.")
+    else:
         found.append("It ran on the CPU, so it used no VRAM.")
     return found

@@ -5,7 +5,7 @@ import sys
 import time
 
 from wgpui.worker import process, runner
-from wgpui.worker.kinds import JOB_KINDS
+from wgpui.worker.kinds import IMPORT_WHEN_IDLE, JOB_KINDS
 from wgpui_models.errors import Refusal
 
 
@@ -36,4 +36,5 @@ def misbehave(context):
 
 if __name__ == "__main__":
     JOB_KINDS["misbehave"] = "__main__:misbehave"
+    IMPORT_WHEN_IDLE.clear()
     sys.exit(process.main())

@@ -80,9 +80,9 @@ def _print_summary(job: Job, video: Path) -> None:
     result = job.result
     print(f"\n{table([('STAGE', 'TIME', 'PEAK VRAM'), *report.stage_rows(result)], right=[1, 2])}\n")
     if kernel_rows := report.kernel_rows(result):
-        heading = ("OP", "FAMILY", "CALLS", "TIME", "WHY" if any(row[4] for row in kernel_rows) else "")
+        heading = [title.upper() for title in report.kernel_headings(kernel_rows)]
         print(f"{table([heading, *kernel_rows], right=[2, 3])}\n")
-    for note in (*result["notes"], *report.remarks(result)):
-        if note not in job.request["notes"]:
+    for note in (*result["notes"], result["kernel_notice"], *report.remarks(result)):
+        if note and note not in job.request["notes"]:
             print(note)
     print(f"Saved {video}")

@@ -13,7 +13,7 @@ from wgpui import generation
 from wgpui.media.images import read_image
 from wgpui.settings import load_policy
 from wgpui.ui import generate_result, markup, model_picker
-from wgpui.ui.services import QUIET, Services
+from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, resolve
 from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
@@ -24,12 +24,17 @@ FORM_FIELDS = [field.name for field in fields(Request) if field.name != "seconds
 EXAMPLE_PROMPTS = {spec.defaults.example_prompt for spec in CATALOG.values()}
 NEGATIVE_PROMPTS = {spec.defaults.negative_prompt for spec in CATALOG.values()}
 THUMBNAIL_SIZE = (480, 480)
+# On a small screen the Generate button and the job that it starts are not in sight together.
+SCROLL_TO_JOB = """() => {
+    const result = document.getElementById("result"), top = result.getBoundingClientRect().top;
+    if (top < 0 || top > innerHeight / 2) result.scrollIntoView({ behavior: "smooth" });
+}"""
 
 
 def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     form: dict[str, Any] = {}
     with gr.Row(elem_id="generate-page"):
-        with gr.Column(scale=1, min_width=340):
+        with gr.Column(scale=1, min_width=320):
             picker = model_picker.build(services)
             form["model"] = picker.name
             form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", lines=2, max_lines=8)
@@ -38,15 +43,15 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
                 form["image"] = gr.File(label="Start image", height=160, min_width=200, elem_id="start-image")
                 thumbnail = gr.HTML(visible=False, apply_default_css=False, min_width=200)
             with gr.Accordion("Size, length and sampling", open=False, elem_id="clip-settings"):
-                # Text, not gr.Number, whose JavaScript number would round a long seed.
-                with gr.Row():
-                    for name in NUMBERS:
-                        form[name] = _number_box(name.capitalize(), getattr(STARTER.defaults, name))
-                    form["seed"] = _number_box("Seed", "random")
-                form["negative_prompt"] = gr.Textbox(label="Negative prompt", placeholder="What to avoid", max_lines=4)
+                for names in (("width", "height", "frames"), ("steps", "guidance", "seed")):
+                    with gr.Row():
+                        form |= {name: _number_box(name) for name in names}
+                form["negative_prompt"] = gr.Textbox(
+                    "", label="Negative prompt", placeholder="What to avoid", max_lines=8
+                )
             preview = gr.HTML(apply_default_css=False, elem_id="plan")
             start = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
-        with gr.Column(scale=1, min_width=340):
+        with gr.Column(scale=1, min_width=320, elem_id="result"):
             last_finished = generate_result.build(services, app)
     inputs = [form[name] for name in FORM_FIELDS]
 
@@ -98,14 +103,15 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     form["image"].change(show_thumbnail, form["image"], thumbnail, **QUIET)
     changes = [app.load, tab.select, *(field.change for field in inputs)]
     gr.on(changes, show_plan, inputs, preview, trigger_mode="always_last", **QUIET)
-    gr.on([start.click, form["prompt"].submit], submit, inputs, None, **QUIET)
+    gr.on([start.click, form["prompt"].submit], submit, inputs, None, **ACTION).success(None, js=SCROLL_TO_JOB)
     last_finished.change(**picker.refresh)
     app.load(restore_last_request, None, [form["model"], form["prompt"]], **QUIET)
 
 
-def _number_box(label: str, default: object) -> gr.Textbox:
-    placeholder = f"{default:g}" if isinstance(default, float) else str(default)
-    return gr.Textbox(label=label, placeholder=placeholder, max_lines=1, min_width=130)
+def _number_box(name: str) -> gr.Textbox:
+    """Text, not gr.Number, whose JavaScript number would round a long seed."""
+    placeholder = "random" if name == "seed" else f"{getattr(STARTER.defaults, name):g}"
+    return gr.Textbox("", label=name.capitalize(), placeholder=placeholder, max_lines=1, min_width=80)
 
 
 def request_from(values: tuple[Any, ...]) -> Request:

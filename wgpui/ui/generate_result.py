@@ -107,7 +107,7 @@ def _figures(home: Home, job: Job, earlier: bool) -> Markup:
     caption = Markup(
         '<div class="caption"><div><p class="prompt">{earlier}{prompt}</p>'
         '<p class="muted">{title} · {width}×{height} · '
-        "{frames} frames · {steps} steps · guidance {guidance:g} · seed {seed}</p></div>"
+        "{frames} frames · {steps} steps · guidance {guidance:g} · seed&nbsp;{seed}</p></div>"
         '<a class="save" href="{url}" download="{name}.mp4">Save MP4</a></div>'
     ).format(
         **request,
@@ -117,7 +117,7 @@ def _figures(home: Home, job: Job, earlier: bool) -> Markup:
         name=job.stem,
     )
     stages = markup.table(("Stage", "Time", "Peak VRAM"), report.stage_rows(result), right=[1, 2])
-    remarks = " ".join([f"On {result['device']['name']}.", *report.remarks(result), *result["notes"]])
+    remarks = " ".join([*report.remarks(result), *result["notes"]])
     return Markup('{}<div class="stages">{}</div><p class="muted">{}</p>{}').format(
         caption, stages, remarks, _kernels(job)
     )
@@ -129,6 +129,11 @@ def _kernels(job: Job) -> Markup:
         return Markup()
     calls = sum(total["calls"] for total in job.result["kernels"])
     families = " and ".join(sorted({row[1] for row in rows}))
-    return Markup('<details class="kernels-used"><summary>Kernels: {:,} calls on {}</summary>{}</details>').format(
-        calls, families, markup.table(("Op", "Family", "Calls", "Time", "Why"), rows, right=[2, 3])
+    return Markup(
+        '<details class="kernels-used"><summary>Kernels: {:,} calls on {}</summary>{}<p class="muted">{}</p></details>'
+    ).format(
+        calls,
+        families,
+        markup.table(report.kernel_headings(rows), rows, right=[2, 3]),
+        job.result["kernel_notice"] or "",
     )

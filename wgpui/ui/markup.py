@@ -25,7 +25,7 @@ def notice(text: object, tone: Literal["info", "warning", "error"] = "info") -> 
 
 @contextmanager
 def refusals_shown() -> Iterator[None]:
-    """In an event handler: a Refusal, or a full disk, becomes a pop-up message. Gradio reads those as HTML."""
+    """In an ACTION event: a Refusal, or a full disk, becomes a pop-up message. Gradio reads those as HTML."""
     try:
         yield
     except (Refusal, OSError) as error:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from wgpui import units
 from wgpui.settings import Policy
 from wgpui.ui import markup
-from wgpui.ui.services import QUIET, Services
+from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, SYNTHETIC, ModelSpec, resolve
 from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
@@ -50,9 +50,6 @@ def build(services: Services) -> ModelPicker:
         card = gr.HTML(model_card(STARTER), js_on_load=PICK_ON_CLICK, apply_default_css=False)
     download = gr.Button(visible=False)
 
-    def choose(listed_name: str, typed_name: str) -> str:
-        return (typed_name or "") if listed_name == OTHER else listed_name
-
     def choose_from_card(event: gr.EventData) -> str:
         return event.model
 
@@ -73,11 +70,13 @@ def build(services: Services) -> ModelPicker:
                 services.store.submit("download", request, Policy())
 
     refresh = {"fn": show, "inputs": name, "outputs": [listed, typed, card, download], **QUIET}
-    # Not at each keystroke: a half-typed hub id would be looked up on the hub.
-    gr.on([listed.input, typed.submit, typed.blur], choose, [listed, typed], name, trigger_mode="always_last", **QUIET)
+    # Not at each keystroke, or a half-typed id would be looked up on the hub. In the browser, so that a click on
+    # Generate straight after typing already carries the new name.
+    choose = f'(listed, typed) => listed === "{OTHER}" ? typed ?? "" : listed'
+    gr.on([listed.input, typed.submit, typed.blur], None, [listed, typed], name, js=choose)
     card.click(choose_from_card, None, name, **QUIET)
     name.change(**refresh)
-    download.click(start_download, name, None, **QUIET)
+    download.click(start_download, name, None, **ACTION)
     return ModelPicker(name, refresh)
 
 

@@ -1,4 +1,4 @@
-"""The tabs of the app, in order. A page is a function that lays itself out and wires its events."""
+"""The tabs of the app, in order. A page is a `build(services, app, tab)` that lays it out and wires its events."""
 
 from pathlib import Path
 

@@ -24,13 +24,13 @@ from wgpui.worker.supervisor import Supervisor
 from wgpui_models.errors import Refusal
 
 HOST = "127.0.0.1"
-# Both fonts ship inside Gradio, so the page asks no other host for anything.
+# Both fonts ship inside Gradio, so the page asks no other host for anything. Their weight 600 lacks most letters.
 THEME = gr.themes.Default(
     primary_hue="indigo",
     neutral_hue="slate",
     radius_size="lg",
-    font=[gr.themes.LocalFont("IBM Plex Sans"), "system-ui", "sans-serif"],
-    font_mono=[gr.themes.LocalFont("IBM Plex Mono"), "ui-monospace", "monospace"],
+    font=[gr.themes.LocalFont("IBM Plex Sans", (400, 700)), "system-ui", "sans-serif"],
+    font_mono=[gr.themes.LocalFont("IBM Plex Mono", (400, 700)), "ui-monospace", "monospace"],
 ).set(button_primary_background_fill="*primary_600", button_primary_background_fill_hover="*primary_500")
 
 

@@ -1,4 +1,4 @@
-"""What every page is given."""
+"""What every page is given, and the options that its events take."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +7,10 @@ from wgpui.home import Home
 from wgpui.jobs import JobStore
 from wgpui.worker.supervisor import Supervisor
 
-# Options for events that only read or queue something: no spinner, no waiting in line, not listed as an API.
+# Options for an event that only reads: no spinner, no waiting in line, not offered as an API.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "queue": False, "api_visibility": "private"}
+# For an event that can be refused: Gradio shows pop-up messages only for events that go through its queue.
+ACTION: dict[str, Any] = {**QUIET, "queue": True}
 
 
 @dataclass(frozen=True)

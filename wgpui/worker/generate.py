@@ -45,7 +45,6 @@ def run(context: JobContext) -> dict[str, Any]:
     saving(0, len(clip.frames))
     write_video(video, clip.frames, clip.fps, _clip_settings(context, loaded.spec, request, status), saving)
     recording = log.to_dict()
-    notes = [*job.request["notes"], *clip.notes, status.triton_notice(job.policy.family)]
     return {
         "video": home.relative(video),
         "recording": context.save_recording(recording),
@@ -59,7 +58,8 @@ def run(context: JobContext) -> dict[str, Any]:
         "interpreted": log.interpreted,
         "device": status.device,
         "placement": str(loaded.placement),
-        "notes": list(dict.fromkeys(filter(None, notes))),
+        "notes": [*job.request["notes"], *clip.notes],
+        "kernel_notice": status.triton_notice(job.policy.family),
     }
 
 

@@ -5,3 +5,6 @@ JOB_KINDS: dict[str, str] = {
     "download": "wgpui.worker.download:run",
     "generate": "wgpui.worker.generate:run",
 }
+
+# Imported while the app's worker has nothing to do, so that the first click does not wait seconds for diffusers.
+IMPORT_WHEN_IDLE = ["wgpui_models.generation"]

@@ -1,6 +1,7 @@
 """The worker process: takes its GPU's lock, then runs queued jobs until it is stopped."""
 
 import argparse
+import importlib
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from wgpui.home import Home
 from wgpui.jobs import JobStore, State
 from wgpui.jobs.recovery import FOUND_RUNNING, end_running_jobs
 from wgpui.worker import runner
+from wgpui.worker.kinds import IMPORT_WHEN_IDLE
 from wgpui.worker.model_cache import ModelCache
 from wgpui.worker.status import publish_status
 
@@ -54,14 +56,17 @@ def main() -> int:
 
 
 def _run_jobs(store: JobStore, gpu: str, only: int | None) -> Exit:
-    models = ModelCache()
+    models, to_import = ModelCache(), list(IMPORT_WHEN_IDLE)
     while True:
         job = store.claim(gpu, only)
         if job is not None and not runner.run_job(store, job, models):
             return Exit.CONTEXT_POISONED
         if only is not None:
             return Exit.FINISHED
-        if job is None:
+        if job is None and to_import:
+            with suppress(Exception):  # the first job that needs the module fails with the cause
+                importlib.import_module(to_import.pop())
+        elif job is None:
             time.sleep(POLL_SECONDS)
 
 

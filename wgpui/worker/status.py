@@ -28,8 +28,7 @@ class WorkerStatus:
         if policy_family not in ("auto", "triton"):
             return None
         if not triton["available"]:
-            parts = ["Running on PyTorch's native kernels:", triton["reason"], triton["fix"]]
-            return " ".join(part if part.endswith((".", ":")) else f"{part}." for part in parts if part)
+            return f"Running on PyTorch's native kernels ({triton['reason']}). {triton['fix'] or ''}".strip()
         if triton["interpreted"]:
             return "TRITON_INTERPRET is set: Triton kernels run only in an interpreter, whose times are not speeds."
         return None

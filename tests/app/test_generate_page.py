@@ -1,0 +1,210 @@
+"""The web UI in Chromium, on one running app."""
+
+import http.client
+import json
+import re
+from urllib.parse import quote
+
+import pillow_heif
+import psutil
+import pytest
+from PIL import ExifTags, Image
+from playwright.sync_api import expect
+
+from support import mock_hub, tiny_pipelines
+from support.running_app import run_command, running_app, wait_for
+from wgpui import generation
+from wgpui.home import Home
+from wgpui.jobs import JobStore, State
+from wgpui.media.video import read_frames
+from wgpui.settings import Policy
+from wgpui.ui.generate import parse_number
+from wgpui_models.errors import Refusal
+from wgpui_models.request import Request
+from wgpui_models.starter.reading import read_scene
+
+
+@pytest.fixture(scope="module")
+def app(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("app").resolve()
+    home = Home(folder / "my home #1")
+    with JobStore(home) as store:
+        left_in_the_queue = Request(str(tiny_pipelines.folder()), "red", **tiny_pipelines.SMALL)
+        generation.submit(store, generation.plan(left_in_the_queue), Policy())
+    (folder / "beside.txt").write_text("private")
+    with pytest.MonkeyPatch.context() as patch, mock_hub.serving(patch, folder / "cache") as hub:
+        hub.publish("someone/tiny-wan", tiny_pipelines.folder())
+        variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "0"}
+        with running_app(home, cwd=folder, GRADIO_ALLOWED_PATHS=str(folder), **variables) as app:
+            yield app
+
+
+@pytest.fixture
+def store(app):
+    with JobStore(app.home) as store:
+        wait_for(lambda: not store.active(), "the queue to empty")
+        yield store
+
+
+def open_page(page, app, store):
+    page.goto(app.url)
+    expect(page.get_by_label("Prompt", exact=True)).to_have_value(
+        store.recent("generate")[0].request["request"]["prompt"]
+    )
+    expect(page.locator("#plan")).not_to_be_empty()
+    page.get_by_role("button", name="Size, length and sampling").click()
+
+
+def pick(page, title):
+    page.get_by_label("Model", exact=True).click()
+    page.get_by_role("option", name=title, exact=True).click()
+
+
+def name_model(page, name):
+    pick(page, "A folder or a hub id…")
+    page.get_by_label("Folder or hub id").fill(str(name))
+    page.get_by_label("Folder or hub id").press("Enter")
+    expect(page.locator(".model-card")).to_contain_text(str(name))
+
+
+def fill(page, **boxes):
+    for label, value in boxes.items():
+        page.get_by_label(label.capitalize(), exact=True).fill(str(value))
+
+
+def generate(page, store):
+    before = store.recent()[0].id
+    page.get_by_role("button", name="Generate", exact=True).click()
+    return wait_for(lambda: next((job for job in store.recent() if job.id > before), None), "the job to be queued")
+
+
+def wait_until_playing(page, job):
+    video = page.locator(f"video[src*='{job.stem}']")
+    expect(video).to_be_visible()
+    page.wait_for_function("video => video.currentTime > 0 && !video.paused", arg=video.element_handle())
+    return video.evaluate("video => [video.videoWidth, video.videoHeight]")
+
+
+def test_a_job_queued_before_the_start_runs_with_no_browser(store):
+    assert store.get(1).state is State.DONE, store.get(1).error
+
+
+def test_from_a_prompt_to_a_playing_video(page, app, store):
+    open_page(page, app, store)
+    pick(page, "Starter (built in)")
+    expect(page.locator(".words")).to_contain_text("triangle")
+    expect(page.locator(".real-models")).to_contain_text("Wan 2.1 1.3B")
+    fill(page, prompt="an astronaut on a horse", width=100)
+    expect(page.locator("#plan")).to_contain_text("knows none of the words")
+    expect(page.locator("#plan")).to_contain_text("Width 100 becomes 96")
+
+    fill(page, prompt="a blue square moving up", width="", seed=2**53 + 1)
+    expect(page.locator("#plan")).to_have_text(re.compile(rf"^128×128, 17 frames.*seed {2**53 + 1} · auto kernels$"))
+    job = generate(page, store)
+    assert wait_until_playing(page, job) == [128, 128]
+    expect(page.locator("#figures")).to_contain_text(re.compile(r"Peak VRAM.*Denoising[\d.]+ m?s.*Decoding"))
+    scene = read_scene(read_frames(app.home.absolute(store.get(job.id).result["video"])))
+    assert (scene.colour, scene.direction) == ("blue", "up")
+
+    page.reload()
+    assert wait_until_playing(page, job) == [128, 128]
+
+
+def test_a_heic_photo_starts_a_video_and_a_prompt_stays_text(page, app, store, tmp_path):
+    pillow_heif.register_heif_opener()
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (128, 64), "teal").save(tmp_path / "IMG_1.HEIC", exif=exif.tobytes())
+    prompt = '<img src=x onerror="throw 1"> ${1+1} {{value}} {seed}'
+
+    open_page(page, app, store)
+    name_model(page, tiny_pipelines.folder("i2v"))
+    expect(page.locator("#plan")).to_contain_text("needs a start image")
+    page.get_by_role("button", name="Generate", exact=True).click()
+    expect(page.locator(".toast-body")).to_contain_text("needs a start image")
+    page.locator("#start-image input[type=file]").set_input_files(tmp_path / "IMG_1.HEIC")
+    expect(page.get_by_alt_text("The start image")).to_have_js_property("naturalHeight", 128)
+    fill(page, prompt=prompt, width=32, frames=5, steps=2)
+    job = generate(page, store)
+    assert wait_until_playing(page, job) == [32, 64]
+    expect(page.locator("#figures .prompt")).to_have_text(prompt)
+    assert app.home.absolute(job.request["request"]["image"]).read_bytes() == (tmp_path / "IMG_1.HEIC").read_bytes()
+
+
+def test_a_download_is_offered_with_its_size_and_licence(page, app, store):
+    open_page(page, app, store)
+    pick(page, "Starter (built in)")
+    page.locator(".real-models").get_by_text("Wan 2.1 1.3B").click()
+    expect(page.get_by_role("button", name=re.compile(r"Download [\d.]+ GB · licence: Apache-2.0"))).to_be_visible()
+    expect(page.get_by_label("Negative prompt")).to_have_value(re.compile("overexposed"))
+    page.get_by_role("button", name="Generate", exact=True).click()
+    expect(page.locator(".toast-body")).to_contain_text("not downloaded yet")
+
+    name_model(page, "someone/tiny-wan")
+    download = page.get_by_role("button", name=re.compile(r"Download [\d.]+ MB · licence: apache-2.0"))
+    download.click()
+    expect(page.locator("#job-outcome")).to_contain_text("someone/tiny-wan is downloaded")
+    expect(download).to_be_hidden()
+
+
+def test_a_reload_finds_the_running_job_and_cancel_stops_it(page, app, store):
+    open_page(page, app, store)
+    name_model(page, tiny_pipelines.folder())
+    fill(page, prompt="red", width=64, height=64, steps=1000)
+    job = generate(page, store)
+    page.reload()
+    expect(page.locator("#job-progress")).to_contain_text(re.compile(r"Denoising · \d+ of 1000 · about .* left"))
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#job-outcome")).to_have_text("Cancelled.")
+    assert store.get(job.id).state is State.CANCELLED
+
+
+def test_a_command_beside_the_app_uses_its_worker_and_the_loaded_model(app, store):
+    (worker,) = app.workers()
+    sizes = [part for name, value in tiny_pipelines.SMALL.items() for part in (f"--{name}", value)]
+    generation.submit(store, generation.plan(Request(str(tiny_pipelines.folder()), "red", **tiny_pipelines.SMALL)))
+    run = run_command(app.home, "generate", "--model", tiny_pipelines.folder(), "--prompt", "red", *sizes, "--json")
+    assert run.returncode == 0, run.stderr
+    assert store.get(json.loads(run.stdout)["job"]).result["model_was_loaded"]
+    assert app.workers() == [worker]
+
+
+def test_the_server_hands_out_outputs_and_nothing_else(app, store):
+    def status(target, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", app.port, timeout=60)
+        connection.request("GET", f"/gradio_api/file={quote(str(target))}", headers=headers)
+        code = connection.getresponse().status
+        connection.close()
+        return code
+
+    result = store.get(1).result
+    video = app.home.absolute(result["video"])
+    assert status(video) == 200
+    private = [app.home.database, app.home.absolute(result["recording"]), app.home.root.parent / "beside.txt", __file__]
+    for path in (*private, "beside.txt", f"{app.home.outputs}/../jobs.sqlite3", f"{app.url}/config"):
+        assert status(path) == 403, path
+    assert status(video, Host="elsewhere.example") == 400
+    listening = [each for each in psutil.Process(app.process.pid).net_connections() if each.status == "LISTEN"]
+    assert [tuple(each.laddr) for each in listening] == [("127.0.0.1", app.port)]
+
+
+def test_the_page_outlives_a_killed_worker(page, app, store):
+    open_page(page, app, store)
+    name_model(page, tiny_pipelines.folder())
+    fill(page, prompt="red", width=64, height=64, steps=1000)
+    generate(page, store)
+    expect(page.locator("#job-progress")).to_contain_text("Denoising")
+    (worker,) = app.workers()
+    worker.kill()
+    expect(page.locator("#job-outcome")).to_contain_text("Failed. The worker was killed")
+    assert wait_for(app.workers, "a new worker") != [worker]
+
+
+@pytest.mark.parametrize(("text", "number"), [("", None), (None, None), (" 48 ", 48), ("4.5", 4.5), ("４８", 48)])
+def test_numbers_as_they_are_typed(text, number):
+    assert parse_number("steps", text) == number
+
+
+def test_an_ambiguous_number_is_not_guessed_at():
+    with pytest.raises(Refusal, match=r"such as 4\.5, with a point, not “4,5”"):
+        parse_number("guidance", "4,5")

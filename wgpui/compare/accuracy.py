@@ -1,0 +1,59 @@
+"""Each side's error against the stock model in fp32, beside the error that stock itself makes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import wgpui_kernels as kernels
+from wgpui.compare.differences import relative_error
+from wgpui.panel.probing import SHORT_DECODE, Probes, Switch
+from wgpui_kernels.accuracy import TIMES_STOCK_ERROR
+from wgpui_models import probes as model_probes
+from wgpui_models.errors import GenerationFailed
+from wgpui_models.request import Request
+
+SHORT_FRAMES = 17  # fp32 attention over a whole clip takes minutes on a large model
+FP32_MODEL_ERROR = 1e-4  # a model that already runs in fp32 leaves stock no error to multiply
+
+
+def shortened(request: Request) -> Request:
+    assert request.frames is not None
+    return replace(request, frames=min(request.frames, SHORT_FRAMES))
+
+
+def against_fp32(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[str, Any] | None:
+    """{"errors": by side and for stock, "limit", "frames"}, or None if fp32 does not fit in memory."""
+    try:
+        return _measure(probes, part, {"stock": lambda: kernels.use("stock"), **switches})
+    except torch.OutOfMemoryError:
+        pass  # the traceback holds the attempt's tensors until this block ends
+    probes.free_memory()
+    return None
+
+
+def _measure(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[str, Any]:
+    context, loaded, short = probes.context, probes.loaded, shortened(probes.request)
+    context.stop_if_cancelled()
+    context.progress("checking_accuracy", detail=f"{part} in fp32")
+    if part == "denoiser":
+        call, truth = model_probes.denoiser_call(loaded, short), model_probes.denoiser_truth(loaded, short)
+        frames = short.frames
+    else:
+        call = model_probes.decode_call(loaded, short, SHORT_DECODE)
+        truth = model_probes.decode_truth(loaded, short, SHORT_DECODE)
+        frames = truth.shape[2]
+    errors = {}
+    for name, switch in switches.items():
+        context.stop_if_cancelled()
+        with switch(), probes.watching():
+            errors[name] = relative_error(_finite(call(), part, name), _finite(truth, part, "fp32"))
+    return {"errors": errors, "limit": max(TIMES_STOCK_ERROR * errors["stock"], FP32_MODEL_ERROR), "frames": frames}
+
+
+def _finite(output: Tensor, part: str, name: str) -> Tensor:
+    if not output.isfinite().all():
+        raise GenerationFailed(f"The {part} gave NaN or infinity on {name}, so its error cannot be measured.")
+    return output

@@ -1,0 +1,125 @@
+"""The steps of a comparison, each of which adds its figures to the result."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from wgpui.compare import accuracy, differences
+from wgpui.compare.sides import POSITIONS, SIDES, uses_triton
+from wgpui.compare.switches import switch_for
+from wgpui.panel import tuning
+from wgpui.panel.probing import PARTS, SHORT_DECODE, Probes, Timed
+from wgpui.panel.results import Result
+from wgpui.panel.verdict import LEAST_NOISE, judge
+from wgpui_models.errors import Cancelled
+
+PICTURE_RANGE = 2  # a decoder's output runs from -1 to 1
+
+
+class Measurement:
+    def __init__(self, probes: Probes) -> None:
+        self.probes, self.context = probes, probes.context
+        job = self.context.job
+        self.names = [job.request[position] for position in POSITIONS]
+        self.switches = {name: switch_for(name, probes.loaded, job.policy.precision) for name in self.names}
+        self.sides: dict[str, Result] = {name: {"name": name, "title": SIDES[name].title} for name in self.names}
+        self.result: Result = {
+            "sides": dict(zip(POSITIONS, self.sides.values(), strict=True)),
+            "tuned": None,
+            "calls": {},
+            "stages": {},
+            "errors": {"whole_run": None},
+            "videos": None,
+            "compiles": [],
+        }
+
+    def tune(self) -> None:
+        """Whatever is tuned already is reused, which costs one pass."""
+        if not any(map(uses_triton, self.names)):
+            return
+        short = Probes(self.context, self.probes.loaded, self.probes.request, SHORT_DECODE)
+        short.notes = self.probes.notes
+        report = tuning.tune(short)
+        if report["cancelled"]:
+            raise Cancelled
+        results = report["results"]
+        fresh = sum(not (row["reused"] or row["skipped"]) for row in results)
+        self.result["tuned"] = {"now": fresh, "reused": sum(row["reused"] for row in results), "seconds": report["seconds"]}
+        self.result["compiles"] = short.compile_log()["compiles"]
+
+    def time_calls(self) -> None:
+        timed = {name: Timed() for name in self.names}
+        for part in PARTS:
+            left, right = self.probes.warm_up(part, self.switches, timed).values()
+            if part == "denoiser":
+                self.result["errors"]["one_call"] = {"relative": differences.relative_error(right, left)}
+            else:
+                self.result["errors"]["same_latent"] = differences.between_pictures(left, right, PICTURE_RANGE)
+            del left, right
+            self.probes.time(part, self.switches, timed)
+        for name, side in self.sides.items():
+            side["calls"] = asdict(timed[name])
+            side["run"] = self.probes.recorded(name, self.switches[name], timed[name])
+            extra = sum(timed[name].first_s[part] - statistics.median(timed[name].seconds[part]) for part in PARTS)
+            side["compile_s"] = max(extra, 0) if name == "compile" else None
+        for part in PARTS:
+            self.result["calls"][part] = self._verdict([timed[name].seconds[part] for name in self.names])
+
+    def check_accuracy(self) -> None:
+        for part, error in zip(PARTS, ("one_call", "same_latent"), strict=True):
+            self.result["errors"][error]["fp32"] = accuracy.against_fp32(self.probes, part, self.switches)
+
+    def generate(self, rounds: int) -> None:
+        from wgpui.compare import clips  # brings in PyAV, which a quick comparison does without
+
+        left, right = runs = list(clips.generate_in_turn(self.probes, self.switches, rounds).values())
+        for side, side_runs in zip(self.sides.values(), runs, strict=True):
+            side["clips"] = side_runs.to_dict()
+        # A single run has no spread of its own, so it borrows that of the single calls.
+        borrowed = [verdict["noise"] for verdict in self.result["calls"].values() if verdict and rounds == 1]
+        noise = max(borrowed, default=LEAST_NOISE)
+        for stage in left.stage_seconds[0]:
+            seconds = [[run[stage] for run in side.stage_seconds] for side in runs]
+            self.result["stages"][stage] = self._verdict(seconds, noise, routed=stage != "text")
+        totals = [[sum(run.values()) for run in side.stage_seconds] for side in runs]
+        self.result["stages"]["total"] = self._verdict(totals, noise)
+
+        errors = self.result["errors"]
+        again = clips.decoded_again(self.probes, left.clip, self.switches[self.names[1]])
+        errors["same_latent"] |= differences.between_frames(left.clip.frames, again)
+        errors["whole_run"] = {
+            **differences.between_frames(left.clip.frames, right.clip.frames),
+            "latents_relative": differences.relative_error(right.clip.latents, left.clip.latents),
+        }
+        self.result["videos"] = clips.save_videos(self.probes, left.clip, right.clip, errors["whole_run"]["rms_levels"])
+
+    def finish(self) -> Result:
+        """Times from the interpreter are dropped here, so that nothing can show them as speeds."""
+        for side in self.sides.values():
+            if side["run"]["interpreted"]:
+                side["calls"] |= {"first_s": {}, "seconds": {}}
+                side.get("clips", {}).pop("stage_seconds", None)
+        log = self.probes.compile_log()
+        return self.result | log | {
+            "compiles": self.result["compiles"] + log["compiles"],
+            "same_kernels": self._same_kernels(),
+            "interpreted": self._interpreted(),
+        }
+
+    def _interpreted(self) -> bool:
+        return any(side["run"]["interpreted"] for side in self.sides.values())
+
+    def _same_kernels(self) -> bool:
+        """Both sides ran every op on native, as where there is no Triton."""
+        ran = [{total["family"] for total in side["run"]["kernels"]} for side in self.sides.values()]
+        return ran == [{"native"}, {"native"}]
+
+    def _verdict(
+        self, seconds: Sequence[Sequence[float]], least_noise: float = LEAST_NOISE, routed: bool = True
+    ) -> dict[str, Any] | None:
+        """Where both sides run the same code, any gap is noise."""
+        if self._interpreted():
+            return None
+        verdict = judge(seconds[0], seconds[1], least_noise)
+        return verdict if routed and not self._same_kernels() else verdict | {"winner": None}

@@ -1,0 +1,69 @@
+"""From what the user chose to a queued tuning, benchmark or tuning-file job."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from wgpui import units
+from wgpui.generation import Plan, keep_input
+from wgpui.jobs import Job, JobStore
+from wgpui.settings import Policy, load_policy
+from wgpui_models.catalog import CATALOG, SYNTHETIC, resolve
+from wgpui_models.download import is_downloaded
+from wgpui_models.errors import Refusal
+from wgpui_models.request import Request, settle
+
+
+def plan_probes(request: Request) -> Plan:
+    """For one denoiser call and one decode on seeded inputs. Only the model and the size count."""
+    spec, notes = resolve(request.model), []
+    if spec.name in CATALOG and spec.repo and not is_downloaded(spec):
+        notes.append(f"{spec.title} is not downloaded, so random weights of its shape stand in. They run as fast.")
+        spec = resolve(SYNTHETIC + spec.name)
+    size = Request(spec.name, width=request.width, height=request.height, frames=request.frames, seed=0)
+    # Without the rules and notes on prompts, start images and pictures, none of which are used.
+    rules = replace(spec, words={}, synthetic=False, start_image="optional")
+    settled = settle(replace(size, seconds=request.seconds, prompt="unused"), spec=rules)
+    return Plan(spec, replace(settled.request, prompt="", negative_prompt=""), notes + settled.notes)
+
+
+def tuned_policy(store: JobStore) -> Policy:
+    """The remembered precision without the remembered family and overrides, so that a time has the label it shows."""
+    return Policy("auto", load_policy(store.home).precision)
+
+
+def submit_tune(store: JobStore, planned: Plan, force: bool = False) -> Job:
+    request = {"request": asdict(planned.request), "notes": planned.notes, "force": force}
+    return store.submit("tune", request, tuned_policy(store))
+
+
+def submit_bench(store: JobStore, op_names: Sequence[str] = ()) -> Job:
+    """No names means every op."""
+    import wgpui_kernels as kernels
+
+    declared = kernels.declared_ops()
+    names = list(dict.fromkeys(name.strip().lower() for name in op_names)) or list(declared)
+    for name in names:
+        if name not in declared:
+            raise Refusal(f"There is no op named {name!r}. The ops are {', '.join(declared)}.")
+    return store.submit("bench", {"ops": names}, tuned_policy(store))
+
+
+def submit_limits(store: JobStore) -> Job:
+    return store.submit("limits", {}, Policy())
+
+
+def submit_tuning_action(store: JobStore, action: str) -> Job:
+    """`action` is list, reset or export."""
+    return store.submit("tuning_file", {"action": action}, Policy())
+
+
+def submit_tuning_import(store: JobStore, path: Path) -> Job:
+    from wgpui_kernels.tuned import MAX_FILE_BYTES
+
+    if not path.is_file():
+        raise Refusal(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise Refusal(f"{path.name} is too large to be tuning results: the limit is {units.memory_size(MAX_FILE_BYTES)}.")
+    request = {"action": "import", "file": keep_input(store.home, path), "name": path.name}
+    return store.submit("tuning_file", request, Policy())

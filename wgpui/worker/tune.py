@@ -1,0 +1,91 @@
+"""The tune job: every op that one denoiser call and a short decode meet, and both calls' times before and after."""
+
+import functools
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import wgpui_kernels as kernels
+from wgpui.jobs import Job, State
+from wgpui.panel.machine import describe_machine
+from wgpui.panel.results import FORMATS, Result, stamped
+from wgpui.worker.context import JobContext
+from wgpui_models.errors import Cancelled
+from wgpui_models.request import Request
+
+if TYPE_CHECKING:
+    from wgpui.panel.probing import Probes
+
+
+def run(context: JobContext) -> Result:
+    started, force = time.perf_counter(), context.job.request["force"]
+    request = Request(**context.job.request["request"])
+    was_loaded, machine = context.models.holds(request.model), describe_machine()
+    loaded = context.model(request.model)
+    load_seconds = time.perf_counter() - started
+
+    # After the load, whose progress line covers importing diffusers.
+    from wgpui.panel import tuning
+    from wgpui.panel.probing import PARTS, SHORT_DECODE, Probes, Timed
+
+    probes = Probes(context, loaded, request, SHORT_DECODE)
+    result: Result = {
+        "machine": machine,
+        "model_title": loaded.spec.title,
+        "model_was_loaded": was_loaded,
+        "placement": str(loaded.placement),
+        "load_s": load_seconds,
+        "timings": {},  # before, after, native: each a `Timed`
+        "timed_by": context.job.id,
+        "run": None,
+    }
+
+    def so_far() -> Result:
+        notes = [*context.job.request["notes"], *probes.notes]
+        return stamped("tune", result | probes.compile_log() | {"notes": notes, "seconds": time.perf_counter() - started})
+
+    with probes.in_place():
+        if not tuning.is_tuned(probes) or force:
+            before = Timed()
+            for part in PARTS:
+                probes.time(part, {"before": _switch(context, "auto")}, {"before": before})
+            result["timings"]["before"] = asdict(before)
+        result["tuning"] = tuning.tune(probes, force)
+        context.partial_result = so_far()
+        if result["tuning"]["cancelled"]:
+            raise Cancelled
+        if not result["timings"] and (earlier := _same_tuning(context, result)):
+            result |= {name: earlier.result[name] for name in ("timings", "timed_by", "run")}
+        else:
+            _time_the_winners(probes, result)
+    return so_far()
+
+
+def _switch(context: JobContext, family: str) -> Any:
+    return functools.partial(kernels.use, family, context.job.policy.precision)
+
+
+def _time_the_winners(probes: "Probes", result: Result) -> None:
+    from wgpui.panel.probing import PARTS, Timed
+
+    switches = {"after": _switch(probes.context, "auto"), "native": _switch(probes.context, "native")}
+    timed = {name: Timed() for name in switches}
+    for part in PARTS:
+        probes.warm_up(part, switches, timed)
+        probes.time(part, switches, timed)
+    result["timings"] |= {name: asdict(figures) for name, figures in timed.items()}
+    result["run"] = probes.recorded("tuned", switches["after"], timed["after"])
+
+
+def _same_tuning(context: JobContext, result: Result) -> Job | None:
+    """An earlier job that timed these very winners, on this model, size and machine."""
+
+    def identity(job: Job, found: Result) -> object:
+        winners = [(row["op"], row["shape"], row["family"], row["config"]) for row in found["tuning"]["results"]]
+        return job.request["request"], job.policy, found["machine"]["device"], found["placement"], winners
+
+    for job in context.store.recent("tune", state=State.DONE):
+        readable = job.result["version"] == FORMATS["tune"].version
+        if readable and identity(job, job.result) == identity(context.job, result):
+            return job
+    return None
