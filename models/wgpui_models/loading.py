@@ -14,7 +14,6 @@ import torch
 import transformers
 from torch import nn
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
-from wgpui_models.routing import route
 
 from wgpui_models import folders, hub, placement, synthetic
 from wgpui_models.download import is_downloaded
@@ -22,6 +21,7 @@ from wgpui_models.errors import Refusal
 from wgpui_models.families import Component, Family, Job, family_of
 from wgpui_models.placement import Footprint, Placement, Role
 from wgpui_models.request import Request
+from wgpui_models.routing import route
 from wgpui_models.spec import ModelSpec
 
 Progress = Callable[[str, int, int], None]

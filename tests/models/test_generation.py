@@ -7,8 +7,8 @@ import torch
 from diffusers import WanImageToVideoPipeline
 from PIL import Image
 
-from support import tiny_pipelines
 import wgpui_kernels as kernels
+from support import tiny_pipelines
 from wgpui_models.catalog import resolve
 from wgpui_models.errors import Cancelled, GenerationFailed
 from wgpui_models.generation import decode, generate
