@@ -188,6 +188,12 @@ def test_the_server_hands_out_outputs_and_nothing_else(app, store):
     assert [tuple(each.laddr) for each in listening] == [("127.0.0.1", app.port)]
 
 
+def test_a_port_in_use_is_refused_in_one_line(app):
+    run = run_command(app.home, "--port", app.port, "--no-browser")
+    assert (run.returncode, run.stderr.count("\n")) == (1, 1), run.stderr
+    assert f"Port {app.port} is in use" in run.stderr
+
+
 def test_the_page_outlives_a_killed_worker(page, app, store):
     open_page(page, app, store)
     name_model(page, tiny_pipelines.folder())

@@ -14,6 +14,8 @@ from wgpui.worker.status import read_status
 from wgpui.worker.supervisor import Supervisor
 from wgpui_models.errors import GenerationFailed
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /dev/full")
+
 FAULTY = "support.faulty_worker"
 
 
@@ -40,10 +42,11 @@ def looping(store):
 
 def test_the_queue_outlives_every_kind_of_failure(home, store):
     jobs = [submit(store, how) for how in (None, "raise", "refuse", None, "abort", None, "poison", None)]
-    unknown = store.submit("teleport", {})
+    unknown, no_space = store.submit("teleport", {}), submit(store, "fill the disk")
     with Supervisor(store, worker_module=FAULTY):
         first, raised, refused, second, aborted, third, poisoned, fourth = (ended(store, job) for job in jobs)
         assert "teleport" in ended(store, unknown).error
+        assert "disk is full" in ended(store, no_space).error
 
     assert {job.state for job in (raised, refused, aborted, poisoned)} == {State.FAILED}
     assert raised.error == "ZeroDivisionError: no frames"

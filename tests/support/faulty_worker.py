@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from pathlib import Path
 
 from wgpui.worker import process, runner
 from wgpui.worker.kinds import IMPORT_WHEN_IDLE, JOB_KINDS
@@ -23,6 +24,8 @@ def misbehave(context):
             raise RuntimeError("the launch failed")
         case "raise":
             raise ZeroDivisionError("no frames\nand a second line")
+        case "fill the disk":
+            Path("/dev/full").write_text("video")
         case "refuse":
             raise Refusal("That will not fit.")
         case "loop":

@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json({"format": "wgpui-doctor", "version": 1, "usable": usable, "checks": list(map(asdict, findings))})
     else:
-        rows = []
+        rows: list[tuple[str, str, str]] = []
         for finding in findings:
             rows.append((finding.level, finding.name, finding.detail))
             if finding.fix:

@@ -3,6 +3,7 @@
 import time
 
 from wgpui.cli.terminal import StatusLine, say
+from wgpui.gpu import WorkerSlot
 from wgpui.jobs import Job, JobStore, State
 from wgpui.jobs.status_text import status_text
 from wgpui.worker.supervisor import Supervisor
@@ -36,7 +37,7 @@ def follow(store: JobStore, job: Job) -> Job:
 
 def _watch(store: JobStore, job_id: int, supervisor: Supervisor, line: StatusLine) -> None:
     while (job := store.get(job_id)).active:
-        if supervisor.trouble and job.state is State.QUEUED:
+        if supervisor.trouble and not WorkerSlot(store.home, job.gpu).occupied():
             store.finish(job_id, State.FAILED, error=supervisor.trouble)
         progress = job.progress
         tenths = 10 * progress.done // max(progress.total, 1)

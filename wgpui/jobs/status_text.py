@@ -6,7 +6,8 @@ from wgpui.jobs.store import JobStore
 
 def status_text(store: JobStore, job: Job) -> str:
     if job.state is State.QUEUED:
-        ahead = store.ahead_of(job)
+        # With nothing running, older queued jobs may not go first: a command's own worker passes them over.
+        ahead = store.ahead_of(job) if store.running_on(job.gpu) else 0
         return f"Waiting behind {ahead} other job{'s' * (ahead > 1)}" if ahead else "Waiting for the worker to start"
     if job.state is State.RUNNING:
         return "Cancelling" if job.cancel_requested else str(job.progress)

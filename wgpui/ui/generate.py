@@ -116,7 +116,8 @@ def _number_box(name: str) -> gr.Textbox:
 
 def request_from(values: tuple[Any, ...]) -> Request:
     typed = dict(zip(FORM_FIELDS, values, strict=True))
-    return Request(**typed | {name: parse_number(name, typed[name]) for name in (*NUMBERS, "seed")})
+    typed.update({name: parse_number(name, typed[name]) for name in (*NUMBERS, "seed")})
+    return Request(**typed)
 
 
 def parse_number(name: str, text: str | None) -> float | None:

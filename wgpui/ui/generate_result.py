@@ -27,15 +27,15 @@ class View:
     last_finished: int | None = None
 
 
-def build(services: Services, app: gr.Blocks) -> gr.State:
-    """Returns a state that changes whenever a job ends."""
+def build(services: Services, app: gr.Blocks) -> gr.Number:
+    """Returns a hidden field that changes whenever a job ends."""
     with gr.Row(visible=False, elem_id="job-row") as job_row:
         progress = gr.HTML(apply_default_css=False, scale=1, elem_id="job-progress")
         cancel = gr.Button("Cancel", size="md", scale=0, min_width=100, elem_id="cancel")
     outcome = gr.HTML(visible=False, apply_default_css=False, elem_id="job-outcome")
     player = gr.HTML(NO_VIDEO, apply_default_css=False, elem_id="player")
     figures = gr.HTML(apply_default_css=False, elem_id="figures")
-    shown, last_finished = gr.State(None), gr.State(None)
+    shown, last_finished = gr.State(None), gr.Number(visible="hidden")
 
     def refresh(old: View | None) -> dict[Any, Any]:
         new = current_view(services.store)

@@ -1,5 +1,6 @@
 """Runs one job and stores how it ended."""
 
+import errno
 import gc
 import pkgutil
 import traceback
@@ -62,6 +63,8 @@ def _cause_of(error: Exception) -> str:
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
         return "The GPU ran out of memory. Close other programs that use it, or choose a smaller size or fewer frames."
+    if getattr(error, "errno", None) == errno.ENOSPC:
+        return "The disk is full. Free some space, or point WGPUI_HOME at a larger disk."
     return f"{type(error).__name__}: {_first_line(error)}"
 
 

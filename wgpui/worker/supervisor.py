@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import sysconfig
@@ -26,7 +27,7 @@ class Supervisor:
     """A context manager. With `only`, its worker runs that one job and leaves the rest of the queue alone."""
 
     def __init__(self, store: JobStore, only: int | None = None, worker_module: str = "wgpui.worker") -> None:
-        self.trouble: str | None = None  # why the last worker died before it was ready
+        self.trouble: str | None = None  # why there is no worker, if starting one has failed
         self._store = store
         self._slot = WorkerSlot(store.home, current_gpu())
         self._only = only
@@ -44,11 +45,13 @@ class Supervisor:
 
     def _supervise(self) -> None:
         delay = POLL_SECONDS
-        while self._only is None or self._store.get(self._only).active:
+        while True:
             try:
+                if self._only is not None and not self._store.get(self._only).active:
+                    return
                 if not self._slot.occupied():
                     self._run_worker()
-            except OSError as error:  # a full disk, most likely
+            except (OSError, sqlite3.Error) as error:  # a full disk, most likely
                 self.trouble = f"The worker cannot start: {error}"
             delay = min(max(2 * delay, 1), MAX_RESTART_DELAY_SECONDS) if self.trouble else POLL_SECONDS
             if self._stopping.wait(delay):
