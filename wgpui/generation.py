@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from wgpui import units
 from wgpui.files import copy_whole
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore
@@ -25,8 +26,13 @@ class Plan:
     def shape(self) -> str:
         request = self.request
         assert request.frames is not None
-        seconds = request.frames / self.spec.fps
-        return f"{request.width}×{request.height}, {request.frames} frames ({seconds:.1f} s at {self.spec.fps} fps)"
+        frames, seconds = units.count(request.frames, "frame"), request.frames / self.spec.fps
+        return f"{request.width}×{request.height}, {frames} ({seconds:.1f} s at {self.spec.fps} fps)"
+
+    @property
+    def sampling(self) -> str:
+        assert self.request.steps is not None
+        return f"{units.count(self.request.steps, 'step')}, guidance {self.request.guidance:g}"
 
 
 def plan(request: Request) -> Plan:

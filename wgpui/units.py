@@ -18,3 +18,7 @@ def file_size(size: float) -> str:
 def memory_size(size: float) -> str:
     """Binary units, as nvidia-smi shows them."""
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -53,7 +53,7 @@ def _announce(planned: generation.Plan, policy: Policy, output: Path | None) -> 
         ("Prompt", request.prompt),
         ("Start image", request.image),
         ("Size", planned.shape),
-        ("Sampling", f"{request.steps} steps, guidance {request.guidance:g}, seed {request.seed}"),
+        ("Sampling", f"{planned.sampling}, seed {request.seed}"),
         ("Kernels", policy),
         ("Output", output and f"{output}{' (replaces the file there)' if output.exists() else ''}"),
         *(("Note", note) for note in planned.notes),

@@ -50,7 +50,7 @@ class Progress:
             parts.append(f"{self.done} of {self.total}")
         if self.compiling:
             parts.append(f"compiling {self.compiling}")
-        elif self.ends_at is not None and self.done < self.total:
+        elif self.ends_at is not None and self.stage != "load":  # a model's parts differ too much in size
             seconds = max(1, round(self.ends_at - time.time()))
             parts.append(f"about {f'{seconds} s' if seconds < 60 else units.duration(seconds)} left")
         return " · ".join(part for part in parts if part)

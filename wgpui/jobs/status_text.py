@@ -1,5 +1,6 @@
 """One line on where a job stands, the same on the page and in a terminal."""
 
+from wgpui import units
 from wgpui.jobs.job import Job, State
 from wgpui.jobs.store import JobStore
 
@@ -8,7 +9,7 @@ def status_text(store: JobStore, job: Job) -> str:
     if job.state is State.QUEUED:
         # With nothing running, older queued jobs may not go first: a command's own worker passes them over.
         ahead = store.ahead_of(job) if store.running_on(job.gpu) else 0
-        return f"Waiting behind {ahead} other job{'s' * (ahead > 1)}" if ahead else "Waiting for the worker to start"
+        return f"Waiting behind {units.count(ahead, 'other job')}" if ahead else "Waiting for the worker to start"
     if job.state is State.RUNNING:
         return "Cancelling" if job.cancel_requested else str(job.progress)
     return job.state.capitalize()

@@ -63,8 +63,8 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             return markup.notice(refusal, "warning")
         used = planned.request
         seed = "a random seed" if request.seed in (None, RANDOM_SEED) else f"seed {used.seed}"
-        summary = Markup('<p class="plan"><strong>{}</strong> · {} steps · guidance {:g} · {} · {} kernels</p>')
-        return summary.format(planned.shape, used.steps, used.guidance, seed, policy.family) + markup.join(
+        summary = Markup('<p class="plan"><strong>{}</strong> · {} · {} · {} kernels</p>')
+        return summary.format(planned.shape, planned.sampling, seed, policy.family) + markup.join(
             markup.notice(note, "warning") for note in planned.notes
         )
 

@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from wgpui import report
+from wgpui import report, units
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore, State
 from wgpui.ui import markup
@@ -107,11 +107,13 @@ def _figures(home: Home, job: Job, earlier: bool) -> Markup:
     caption = Markup(
         '<div class="caption"><div><p class="prompt">{earlier}{prompt}</p>'
         '<p class="muted">{title} · {width}×{height} · '
-        "{frames} frames · {steps} steps · guidance {guidance:g} · seed&nbsp;{seed}</p></div>"
+        "{frame_count} · {step_count} · guidance {guidance:g} · seed&nbsp;{seed}</p></div>"
         '<a class="save" href="{url}" download="{name}.mp4">Save MP4</a></div>'
     ).format(
         **request,
         earlier=Markup('<span class="tag">Earlier video</span> ') if earlier else "",
+        frame_count=units.count(request["frames"], "frame"),
+        step_count=units.count(request["steps"], "step"),
         title=result["model_title"],
         url=markup.output_url(home, result["video"]),
         name=job.stem,

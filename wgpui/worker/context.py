@@ -37,7 +37,7 @@ class JobContext:
         self.home = store.home
         self.models = models
         self.partial_result: dict[str, Any] = {}  # what is stored if the job is cancelled or fails
-        self._store = store
+        self.store = store
         self._progress = Progress()
         self._clock = StageClock()
         self._reported_at = 0.0
@@ -68,7 +68,7 @@ class JobContext:
         self._report()
 
     def cancelled(self) -> bool:
-        return self._store.cancel_requested(self.job.id)
+        return self.store.cancel_requested(self.job.id)
 
     def stop_if_cancelled(self) -> None:
         if self.cancelled():
@@ -83,5 +83,5 @@ class JobContext:
         return save_recording(self.home, f"{self.job.stem}-{label}" if label else self.job.stem, recording)
 
     def _report(self) -> None:
-        self._store.report(self.job.id, self._progress)
+        self.store.report(self.job.id, self._progress)
         self._reported_at = time.monotonic()

@@ -59,7 +59,7 @@ def run(context: JobContext) -> dict[str, Any]:
         "device": status.device,
         "placement": str(loaded.placement),
         "notes": [*job.request["notes"], *clip.notes],
-        "kernel_notice": status.triton_notice(job.policy.family),
+        "kernel_notice": None if log.interpreted else status.triton_notice(job.policy.family),
     }
 
 

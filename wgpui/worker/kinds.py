@@ -2,8 +2,13 @@
 
 # Named, not imported: a kind's libraries load when its first job runs, and a broken one fails only its own jobs.
 JOB_KINDS: dict[str, str] = {
+    "bench": "wgpui.worker.bench:run",
+    "compare": "wgpui.worker.compare:run",
     "download": "wgpui.worker.download:run",
     "generate": "wgpui.worker.generate:run",
+    "limits": "wgpui.worker.bench:limits",
+    "tune": "wgpui.worker.tune:run",
+    "tuning_file": "wgpui.worker.tuning_file:run",
 }
 
 # Imported while the app's worker has nothing to do, so that the first click does not wait seconds for diffusers.
