@@ -117,7 +117,7 @@ def _residual_up_block(self: wan.WanResidualUpBlock, x: Tensor, stream: Stream) 
 @_streamed
 def _residual_down_block(self: wan.WanResidualDownBlock, x: Tensor, stream: Stream) -> Tensor:
     h = _in_turn([*self.resnets, self.downsampler], x, stream)
-    return h.add_(self.avg_shortcut(x.permute(0, 4, 1, 2, 3).contiguous()).permute(0, 2, 3, 4, 1))
+    return h + self.avg_shortcut(x.permute(0, 4, 1, 2, 3).contiguous()).permute(0, 2, 3, 4, 1)
 
 
 def _encode(encoder: wan.WanEncoder3d, x: Tensor, stream: Stream) -> list[Tensor]:

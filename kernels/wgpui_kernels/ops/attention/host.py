@@ -16,7 +16,7 @@ MAX_TOKEN_STRIDE = 2**23  # offsets within a tile are 32-bit
 
 TILE = "BLOCK_M BLOCK_N num_warps num_stages"
 ROOMY = [(128, 128, 8, 3), (128, 64, 4, 2), (128, 64, 8, 3), (64, 64, 4, 3), (128, 128, 8, 2)]
-COMPACT = [(128, 32, 4, 3), (128, 64, 8, 2), (64, 64, 4, 2), (128, 64, 8, 3), (128, 64, 4, 2)]
+COMPACT = [(128, 64, 8, 2), (128, 32, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3), (128, 64, 4, 2)]
 FP32 = [(32, 32, 4, 1), (64, 32, 8, 1)]
 
 WIDE_TILE = f"{TILE} BLOCK_D BLOCK_V"
@@ -63,7 +63,7 @@ def prepare(
     if config["DESCRIPTORS"]:
         tiles = ("BLOCK_M", "BLOCK_D"), ("BLOCK_N", "BLOCK_D"), ("BLOCK_N", "BLOCK_V")
         sources = [
-            descriptor(source, [1, config[tokens], 1, config[columns]])
+            descriptor(source.transpose(1, 2), [1, 1, config[tokens], config[columns]])
             for source, (tokens, columns) in zip(sources, tiles, strict=True)
         ]
     behind = queries + keys if window < 0 else min(window, queries + keys)

@@ -1,4 +1,4 @@
-"""Flash attention. q, k and v are tensor descriptors over [batch, tokens, heads, head_dim], or pointers to one head."""
+"""Flash attention. q, k and v are tensor descriptors over [batch, heads, tokens, head_dim], or pointers."""
 
 import triton
 import triton.language as tl
@@ -22,7 +22,7 @@ def _tile(
     """A [TOKENS, COLUMNS] tile of one head, with zeros outside the tensor. Only a RAGGED tile passes the last token."""
     batch, head, tokens, batch_stride, token_stride, head_stride = place
     if DESCRIPTORS:
-        tile = source.load([batch, token, head, column]).reshape(TOKENS, COLUMNS)
+        tile = source.load([batch, head, token, column]).reshape(TOKENS, COLUMNS)
     else:
         rows, columns = tl.arange(0, TOKENS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
         start = source + (batch * batch_stride + head * head_stride + token * token_stride) * UNIT

@@ -86,10 +86,10 @@ def prepare(
     )
 
     def source(tensor: Tensor, *block: int) -> Any:
-        return descriptor(dense(tensor), list(block)) if config["DESCRIPTORS"] else dense(tensor)
+        return descriptor(tensor, list(block)) if config["DESCRIPTORS"] else tensor
 
-    bank = filters.reshape(phases * c_out, -1, c_in)
-    weights = source(bank, block_n, 1, block_k), source(bank, tail_n, 1, block_k) if tail_n else None
+    bank = dense(filters).view(phases * c_out, -1, c_in).transpose(0, 1)
+    weights = source(bank, 1, block_n, block_k), source(bank, 1, tail_n, block_k) if tail_n else None
     shifts = (0, 0) if residual is None else (int(residual.shape[2] < height), int(residual.shape[3] < width))
     height, width = height // up, width // up
     sizes = (*x.shape[1:4], frames, height, width, len(history), *padding[::2], int(residual is not None), *shifts)
@@ -97,7 +97,7 @@ def prepare(
 
     clips = []
     for index in range(len(x)):
-        inputs = [source(clip[index], 1, tile_h, tile_w, block_k) for clip in (x, *reversed(history))]
+        inputs = [source(dense(clip[index]), 1, tile_h, tile_w, block_k) for clip in (x, *reversed(history))]
         # Unused arguments keep their type, so that the first frame and the residual share one binary with the rest.
         inputs += [inputs[0] if taps_t > 1 else None] * (3 - len(inputs))
         result = out[index]

@@ -27,15 +27,26 @@ def _filter_tile(
     BLOCK_K: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> tl.tensor:
-    """[BLOCK_K, BLOCK_N] out of filters [COUNT, TAPS, C_IN]."""
+    """[BLOCK_N, BLOCK_K] out of filters [COUNT, TAPS, C_IN]. The descriptor lists the taps first."""
     if DESCRIPTORS:
-        tile = filters.load([first, tap, channel]).reshape(BLOCK_N, BLOCK_K)
+        tile = filters.load([tap, first, channel]).reshape(BLOCK_N, BLOCK_K)
     else:
         rows = tl.minimum(first + tl.arange(0, BLOCK_N), COUNT - 1)[:, None]
         channels = channel + tl.arange(0, BLOCK_K)[None, :]
         pointers = filters + ((rows * TAPS + tap) * C_IN + channels)
         tile = tl.load(pointers) if C_IN % BLOCK_K == 0 else tl.load(pointers, channels < C_IN, other=0.0)
-    return tile.T
+    return tile
+
+
+@triton.jit
+def _zeros(PIXELS: tl.constexpr, CHANNELS: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    return tl.zeros((CHANNELS, PIXELS) if TRANSPOSED else (PIXELS, CHANNELS), tl.float32)
+
+
+@triton.jit
+def _accumulate(total: tl.tensor, pixels: tl.tensor, weights: tl.tensor, TRANSPOSED: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
+    """Hopper takes a reshaped left operand through registers; with the filters on the left, both stay in shared memory."""
+    return multiply_add(weights, pixels.T, total, TF32) if TRANSPOSED else multiply_add(pixels, weights.T, total, TF32)
 
 
 @triton.jit
@@ -49,7 +60,10 @@ def _finish(
     has_residual: tl.tensor,
     C_OUT: tl.constexpr,
     RELU: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
+    if TRANSPOSED:
+        total = total.T
     channel = first + tl.arange(0, total.shape[1])
     mask = live[:, None] & (channel < C_OUT)[None, :]
     if bias_ptr is not None:
@@ -98,6 +112,7 @@ def conv(
     RELU: tl.constexpr,
     TF32: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     TILE_H: tl.constexpr,
     TILE_W: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -132,9 +147,9 @@ def conv(
     start = tl.maximum(-history - first_frame, 0) * STEPS_PER_FRAME
     stop = tl.minimum(in_frames - first_frame, TAPS_T) * STEPS_PER_FRAME
 
-    total = tl.zeros((TILE_H * TILE_W, BLOCK_N), tl.float32)
+    total = _zeros(TILE_H * TILE_W, BLOCK_N, TRANSPOSED)
     if TAIL_N > 0:
-        tail = tl.zeros((TILE_H * TILE_W, TAIL_N), tl.float32)
+        tail = _zeros(TILE_H * TILE_W, TAIL_N, TRANSPOSED)
     for step in range(start, stop):
         tap, channel = step // DEPTH_TILES, step % DEPTH_TILES * BLOCK_K
         t = first_frame + tap // (TAPS_H * TAPS_W)
@@ -163,13 +178,13 @@ def conv(
             pixels = tl.load(picture + (h * in_width + w).to(tl.int64)[:, None] * C_IN + channels, mask, other=0.0)
 
         weights = _filter_tile(filters, first_filter, tap, channel, FILTERS, TAPS, C_IN, BLOCK_N, BLOCK_K, DESCRIPTORS)
-        total = multiply_add(pixels, weights, total, TF32)
+        total = _accumulate(total, pixels, weights, TRANSPOSED, TF32)
         if TAIL_N > 0:
             first_tail = first_filter + BLOCK_N
             weights = _filter_tile(
                 tail_filters, first_tail, tap, channel, FILTERS, TAPS, C_IN, TAIL_N, BLOCK_K, DESCRIPTORS
             )
-            tail = multiply_add(pixels, weights, tail, TF32)
+            tail = _accumulate(tail, pixels, weights, TRANSPOSED, TF32)
 
     live = (row < height) & (column < width)
     out_row = (frame.to(tl.int64) * height + row) * UP + phase_h
@@ -177,6 +192,6 @@ def conv(
     out_rows = out_ptr + (out_row * out_width + out_column) * C_OUT
     residual_pixel = (out_row >> residual_shift_h) * (out_width >> residual_shift_w) + (out_column >> residual_shift_w)
     residual_rows = residual_ptr + residual_pixel * C_OUT
-    _finish(total, first_channel, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU)
+    _finish(total, first_channel, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU, TRANSPOSED)
     if TAIL_N > 0:
-        _finish(tail, first_channel + BLOCK_N, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU)
+        _finish(tail, first_channel + BLOCK_N, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU, TRANSPOSED)

@@ -24,7 +24,7 @@ def _depth(channels: int, deepest: int) -> int:
 
 def fp32(c_in: int, c_out: int, descriptors: bool) -> list[Config]:
     n, k = _split(c_out, 96), _depth(c_in, 32)
-    return table(TILE, [(4, 16, *n, k, 4, 2), (8, 16, *n, 16, 8, 2)], DESCRIPTORS=int(descriptors))
+    return table(TILE, [(4, 16, *n, k, 4, 2), (8, 16, *n, 16, 8, 2)], DESCRIPTORS=int(descriptors), TRANSPOSED=0)
 
 
 def compact(c_in: int, c_out: int, descriptors: bool) -> list[Config]:
@@ -38,7 +38,7 @@ def compact(c_in: int, c_out: int, descriptors: bool) -> list[Config]:
         (8, 16, *_split(c_out, 192), k, 8, 3),
         (4, 16, *narrow, k, 4, 4),
     ]
-    return distinct(table(TILE, tiles, DESCRIPTORS=int(descriptors)))
+    return distinct(table(TILE, tiles, DESCRIPTORS=int(descriptors), TRANSPOSED=0))
 
 
 def roomy(c_in: int, c_out: int) -> list[Config]:
@@ -56,4 +56,4 @@ def roomy(c_in: int, c_out: int) -> list[Config]:
         tiles.append((16, 16, *n, k, 4, 4))
     if c_out % 256 == 0:
         tiles.append((8, 16, 256, 0, k, 8, 4))
-    return distinct(table(TILE, tiles, DESCRIPTORS=1))
+    return distinct(table(TILE, tiles, DESCRIPTORS=1, TRANSPOSED=int(sum(n) % 64 == 0)))
