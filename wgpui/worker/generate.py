@@ -54,6 +54,7 @@ def run(context: JobContext) -> dict[str, Any]:
         "stage_seconds": {"load": load_seconds, **clip.stage_seconds, "save": time.perf_counter() - started},
         "peak_vram": clip.peak_vram,
         "kernels": recording["totals"],
+        "compiles": recording["compiles"],
         "compile_wait_s": log.compile_wait_s,
         "interpreted": log.interpreted,
         "device": status.device,
