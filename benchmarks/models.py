@@ -50,12 +50,16 @@ def compiles(loaded: LoadedModel, request: Request) -> None:
         print("families that ran:", dict(Counter(call.family for call in log.calls)))
         for width, height, frames in OTHER_SIZES:
             with kernels.record() as log:
-                for call in calls_at(loaded, Request(request.model, "", width=width, height=height, frames=frames)).values():
+                for call in calls_at(
+                    loaded, Request(request.model, "", width=width, height=height, frames=frames)
+                ).values():
                     call()
             print(f"{width}×{height}×{frames}: {len(log.compiles)} compiles")
 
 
-def families(loaded: LoadedModel, request: Request, names: tuple[str, ...] = ("stock", "native", "triton", "auto")) -> None:
+def families(
+    loaded: LoadedModel, request: Request, names: tuple[str, ...] = ("stock", "native", "triton", "auto")
+) -> None:
     """Each family's time and peak memory above the weights."""
     for stage, call in calls_at(loaded, request).items():
         for family in names:
@@ -96,7 +100,9 @@ def recorder(loaded: LoadedModel, request: Request) -> None:
             kernel = KERNEL_OF.get(total.op, total.op)
             ours[kernel] = ours.get(kernel, 0) + total.ms
         for kernel, ms in ours.items():
-            print(f"  {kernel}: recorder {ms:.2f} ms, profiler {profiled[kernel]:.2f} ms ({ms / profiled[kernel] - 1:+.1%})")
+            print(
+                f"  {kernel}: recorder {ms:.2f} ms, profiler {profiled[kernel]:.2f} ms ({ms / profiled[kernel] - 1:+.1%})"
+            )
         print(f"  outside the dispatch: {sum(ms for name, ms in profiled.items() if name not in ours):.1f} ms")
 
 

@@ -1,4 +1,4 @@
-"""Conv, norm, RoPE and attention ops behind one dispatch, with a tuner and a recorder. docs/api.md lists what is public."""
+"""Conv, norm, RoPE and attention ops behind one dispatch, with a tuner and a recorder."""
 
 from wgpui_kernels.benchmark import BenchRow, bench
 from wgpui_kernels.device import Limits, describe_device, measure_limits

@@ -74,7 +74,7 @@ def _bench_case(op: Op, label: str, args: Args) -> list[BenchRow]:
             rows.append(BenchRow(op.name, label, chosen.family, None, *cost, None, reason))
         else:
             timed.append((chosen, error))
-    runs = [functools.partial(dispatch.runner(op, chosen, device), *args) for chosen, _ in timed]
+    runs = [functools.partial(dispatch.runner(op, chosen, args), *args) for chosen, _ in timed]
     for (chosen, error), ms in zip(timed, median_ms(runs, device) if runs else [], strict=True):
         rows.append(BenchRow(op.name, label, chosen.family, ms, *cost, error, None))
     return sorted(rows, key=lambda row: row.family)

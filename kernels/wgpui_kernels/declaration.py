@@ -65,6 +65,7 @@ class Op:
     summary: str
     reference: Callable[..., Any]  # as stock models write it; in fp64 it is the truth
     native: Callable[..., Any]  # fully annotated: torch.library reads its signature
+    check: Callable[..., None]  # raises ValueError: a kernel would read out of bounds where PyTorch raises
     blank: Callable[..., Any]  # the outputs, uninitialised
     constants: Callable[..., tuple[Hashable, ...]]  # all that refusals, candidates and binaries depend on
     describe: Callable[..., str]  # the constants, for people

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
@@ -15,27 +16,36 @@ from wgpui_kernels.choice import Choice
 from wgpui_kernels.declaration import Args, Cost, Op
 from wgpui_kernels.launch import Compiling, start_compiling, wait_for
 from wgpui_kernels.policies import policy
+from wgpui_kernels.replay import replay
 from wgpui_kernels.targets import INTERPRETER, triton_target
 
 logger = logging.getLogger(__name__)
 
 
-class Plan(NamedTuple):
+MAX_BINDINGS = 4096  # a model at one size has about a hundred
+
+
+class Binding(NamedTuple):
+    """All that is decided about calls with one signature."""
+
     choice: Choice
     run: Callable[..., Any]
+    cost: Cost
     interpreted: bool = False
 
 
 class _State:
     def __init__(self) -> None:
-        self.plans: dict[Hashable, Plan] = {}
-        self.revision = 0  # of the tuning file, when the plans were made
+        self.choices: dict[Hashable, Choice] = {}  # by shape class
+        self.bindings: dict[Hashable, Binding] = {}  # by signature
+        self.revision = 0  # of the tuning file, when the choices were made
         self.rehearsed: set[Hashable] = set()
         self.rehearsing = False
         self.observer: Callable[[Op, Args], None] | None = None
 
     def forget(self) -> None:
-        self.plans.clear()
+        self.choices.clear()
+        self.bindings.clear()
         self.rehearsed.clear()
         self.revision = tuned.revision
 
@@ -61,31 +71,53 @@ def entry_point(op: Op) -> Callable[..., Any]:
     return call
 
 
+def _signature(args: Args) -> tuple[Hashable, ...]:
+    return tuple(
+        [
+            (arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() & 15)
+            if isinstance(arg, Tensor)
+            else _signature(arg)
+            if type(arg) is list or (type(arg) is tuple and arg and type(arg[0]) is not int)
+            else arg
+            for arg in args
+        ]
+    )
+
+
+def _tf32_switches() -> tuple[str, str]:
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+
 def _call(op: Op, args: Args) -> Any:
     state, first = _state, args[0]
-    if first.numel() == 0:
-        return op.blank(*args)
     if state.rehearsing:
+        op.check(*args)
         _start_both_sizes(op, args)
         return op.blank(*args)
-    state.refresh()
-    key = op, policy(), first.dtype, first.device, op.constants(*args), op.large(*args)
-    plan = state.plans.get(key) or state.plans.setdefault(key, _plan(op, args))
+    if state.revision != tuned.revision:
+        state.forget()
+    key = op, policy(), _signature(args), first.dtype is torch.float32 and _tf32_switches()
+    binding = state.bindings.get(key)
+    if binding is None:
+        op.check(*args)
+        if first.numel() == 0:
+            return op.blank(*args)
+        if len(state.bindings) >= MAX_BINDINGS:
+            state.bindings.clear()
+        binding = state.bindings[key] = _bind(op, args)
     if state.observer:
         state.observer(op, args)
     try:
-        if recorder.active:
-            return _recorded(op.name, plan, op.cost(*args), first.device, lambda: plan.run(*args))
-        return plan.run(*args)
+        return _recorded(op.name, binding, first.device, args) if recorder.active else binding.run(*args)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        if plan.choice.family == "native":
+        if binding.choice.family == "native":
             raise
         # If native fails too, the fault lies with the call or the CUDA context, and not with the family.
         reason = f"set aside after it failed with {choice.first_line(error)}"
-        result = run_outside(op.name, reason, op.cost(*args), first.device, lambda: op.native(*args))
-        _set_aside(op, plan.choice.family, error)
+        result = run_outside(op.name, reason, binding.cost, first.device, lambda: op.native(*args))
+        _set_aside(op, binding.choice.family, error)
         return result
 
 
@@ -94,50 +126,73 @@ def run_outside(op: str, reason: str, cost: Cost, device: torch.device, run: Cal
     if _state.rehearsing:
         return run()
     passed_over = None if policy().family_for(op) == "native" else reason
-    return _recorded(op, Plan(Choice("native", None, passed_over), run), cost, device, run)
+    return _recorded(op, Binding(Choice("native", None, passed_over), run, cost), device, ())
 
 
-def _recorded(op: str, plan: Plan, cost: Cost, device: torch.device, run: Callable[[], Any]) -> Any:
+def _recorded(op: str, binding: Binding, device: torch.device, args: Args) -> Any:
+    (family, _, reason), run, cost, interpreted = binding
+    run = functools.partial(run, *args)
     for recording in recorder.active:
-        recording.interpreted |= plan.interpreted
-        call = recorder.Call(op, plan.choice.family, plan.choice.reason, recording.stage, *cost)
-        run = functools.partial(recording.timed, call, device, run)
+        recording.interpreted |= interpreted
+        run = functools.partial(recording.timed, recorder.Call(op, family, reason, recording.stage, *cost), device, run)
     return run()
 
 
-def _plan(op: Op, args: Args) -> Plan:
-    wanted, large = policy().family_for(op.name), op.large(*args)
+def _bind(op: Op, args: Args) -> Binding:
+    first, large = args[0], op.large(*args)
+    shape_class = op, policy(), first.dtype, first.device, op.constants(*args), large
+    if shape_class not in _state.choices:
+        _state.choices[shape_class] = _decide(op, args, large)
+    chosen = _state.choices[shape_class]
+    try:
+        run = runner(op, chosen, args)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        _set_aside(op, chosen.family, error)
+        return _bind(op, args)
+    return Binding(
+        chosen, run, op.cost(*args), chosen.config is not None and triton_target(first.device) == INTERPRETER
+    )
+
+
+def _decide(op: Op, args: Args, large: bool) -> Choice:
+    wanted = policy().family_for(op.name)
     entry = choice.tuned_entry(op, wanted, args, large)
     if entry and not entry.verified:
         choice.verify_import(op, entry, args)
     wait_for(_start_both_sizes(op, args))
-    chosen = choice.choose(op, wanted, args, large)
-    if chosen.config is None:
-        return Plan(chosen, op.native)
-    return Plan(chosen, runner(op, chosen, args[0].device), triton_target(args[0].device) == INTERPRETER)
+    return choice.choose(op, wanted, args, large)
 
 
-def runner(op: Op, chosen: Choice, device: torch.device) -> Callable[..., Any]:
+def runner(op: Op, chosen: Choice, args: Args) -> Callable[..., Any]:
+    """Runs calls that have the signature of `args`."""
     if chosen.config is None:
         return op.native
-    prepare, config = op.kernels(chosen.family).prepare, chosen.config
+    kernels, config, device = op.kernels(chosen.family), chosen.config, args[0].device
 
-    def run(*args: Any) -> Any:
-        outputs, launches = prepare(config, *args)
+    def through_host_code(*args: Any) -> Any:
+        outputs, launches = kernels.prepare(config, *args)
         for launch in launches:
             launch()
-        if op.in_place:
-            increment_version(args[0])
         return outputs
 
-    if device.type != "cuda" or torch.cuda.device_count() == 1:
-        return run
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        run = _on_device(device, replay, kernels, config, args) or through_host_code
+        run = functools.partial(_on_device, device, run)
+    else:
+        run = replay(kernels, config, args) or through_host_code
+    return functools.partial(_in_place, run) if op.in_place else run
 
-    def run_on_its_gpu(*args: Any) -> Any:
-        with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
-            return run(*args)
 
-    return run_on_its_gpu
+def _on_device(device: torch.device, run: Callable[..., Any], *args: Any) -> Any:
+    with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
+        return run(*args)
+
+
+def _in_place(run: Callable[..., Any], *args: Any) -> None:
+    run(*args)
+    increment_version(args[0])
 
 
 def start_compiling_choice(op: Op, chosen: Choice, args: Args, device: torch.device) -> list[Compiling]:
@@ -204,6 +259,6 @@ def observing(observer: Callable[[Op, Args], None]) -> Iterator[None]:
 
 
 def reset() -> None:
-    """Forget every plan and failure."""
+    """Forget every choice and failure."""
     choice.failures.clear()
     _state.forget()

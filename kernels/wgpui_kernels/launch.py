@@ -24,10 +24,14 @@ class Launch(NamedTuple):
 
     def __call__(self) -> None:
         started = time.time()
-        binary = self.kernel[(self.programs,)](*self.args, **self.constants)
-        if binary is not None and binary.hash not in _loaded:  # a compile that nobody foresaw
-            _note(binary, started)
-            recorder.note_wait(time.time() - started)
+        _note_unforeseen(self.kernel[(self.programs,)](*self.args, **self.constants), started)
+
+    def binary(self) -> Any:
+        """The binary for exactly these arguments, which is normally compiled already. The interpreter has none."""
+        started = time.time()
+        binary = self.compile()
+        _note_unforeseen(binary, started)
+        return self.kernel if binary is None else binary
 
     def without_data(self) -> "Launch":
         """The same launch to the compiler, holding no memory."""
@@ -67,6 +71,12 @@ def _note(binary: Any, started: float) -> None:
     _loaded.add(binary.hash)
     written = max(Path(path).stat().st_mtime for path in binary.metadata_group.values())
     recorder.note_compile(recorder.Compile(binary.name, started, time.time() - started, written < started - 0.01))
+
+
+def _note_unforeseen(binary: Any, started: float) -> None:
+    if binary is not None and binary.hash not in _loaded:  # the interpreter has no binary
+        _note(binary, started)
+        recorder.note_wait(time.time() - started)
 
 
 @functools.cache

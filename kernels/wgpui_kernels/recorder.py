@@ -1,10 +1,13 @@
 """Records each op call and each compile. GPU times come from CUDA events, read once they have passed."""
 
+import functools
+import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from torch.cuda import Event
 
 FORMAT_VERSION = 1
 MAX_CALLS = 100_000  # about 25 MB; totals go on counting past it
-READ_EVERY = 256  # calls
+READ_EVERY = 1024  # calls
 
 
 @dataclass(slots=True)
@@ -47,6 +50,27 @@ class Compile:
     from_disk: bool  # built by an earlier process, and only loaded now
 
 
+_spare_events: defaultdict[torch.device, list[Event]] = defaultdict(list)
+
+
+def _mark(device: torch.device, stream: torch.cuda.Stream) -> Event:
+    spare = _spare_events[device]
+    event = spare.pop() if spare else Event(enable_timing=True)
+    event.record(stream)
+    return event
+
+
+@functools.cache
+def _event_overhead_ms(device: torch.device) -> float:
+    """The time between two events with nothing between them: a few microseconds, which is 10% of a small kernel."""
+    stream = torch.cuda.current_stream(device)
+    with torch.cuda.device(device):
+        torch.cuda._sleep(10**7)  # clock cycles: the events must be queued before the GPU reaches them
+    events = [_mark(device, stream) for _ in range(16)]
+    events[-1].synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+
+
 class Recording:
     def __init__(self, on_compile: Callable[[str | None], None] | None = None) -> None:
         self.stage = ""  # labels the calls that follow
@@ -59,7 +83,7 @@ class Recording:
         self._began = time.perf_counter()
         self._origins: dict[torch.device, tuple[Event, float]] = {}
         self._unread: deque[tuple[Call, torch.device, Event, Event]] = deque()
-        self._spare: dict[torch.device, list[Event]] = {}
+        self._streams: dict[tuple[int, int], torch.cuda.Stream] = {}
 
     @property
     def calls(self) -> list[Call]:
@@ -93,12 +117,13 @@ class Recording:
         elif torch.cuda.is_current_stream_capturing():
             return run()  # nothing runs during a capture, so there is nothing to time
         else:
-            stream = torch.cuda.current_stream(device)
+            stream = self._current_stream(device)
             if device not in self._origins:
-                self._origins[device] = self._mark(device, stream), self._clock_ms()
-            start = self._mark(device, stream)
+                _event_overhead_ms(device)
+                self._origins[device] = _mark(device, stream), self._clock_ms()
+            start = _mark(device, stream)
             result = run()
-            self._unread.append((call, device, start, self._mark(device, stream)))
+            self._unread.append((call, device, start, _mark(device, stream)))
             if len(self._unread) % READ_EVERY == 0:
                 self._read(block=False)
         if len(self._calls) < MAX_CALLS:
@@ -108,11 +133,10 @@ class Recording:
     def _clock_ms(self) -> float:
         return (time.perf_counter() - self._began) * 1e3
 
-    def _mark(self, device: torch.device, stream: torch.cuda.Stream) -> Event:
-        spare = self._spare.setdefault(device, [])
-        event = spare.pop() if spare else Event(enable_timing=True)
-        event.record(stream)
-        return event
+    def _current_stream(self, device: torch.device) -> torch.cuda.Stream:
+        handle = torch._C._cuda_getCurrentRawStream(device.index)  # the public call builds an object each time
+        key = device.index, handle
+        return self._streams.get(key) or self._streams.setdefault(key, torch.cuda.current_stream(device))
 
     def _read(self, block: bool) -> None:
         while self._unread:
@@ -124,7 +148,8 @@ class Recording:
             self._unread.popleft()
             origin, origin_ms = self._origins[device]
             call.start_ms, call.ms = origin_ms + origin.elapsed_time(start), start.elapsed_time(end)
-            self._spare[device] += start, end
+            call.ms = max(call.ms - _event_overhead_ms(device), call.ms / 10)
+            _spare_events[device] += start, end
             self._count(call)
 
     def _count(self, call: Call) -> None:

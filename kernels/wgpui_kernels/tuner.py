@@ -170,7 +170,7 @@ def _measure(met: _Met, args: Args) -> Entry:
     op = met.op
     candidates = list(map(functools.partial(_verify, Judge(op, args)), met.contenders))
     passed = [index for index, candidate in enumerate(candidates) if not candidate.rejected]
-    runs = [functools.partial(dispatch.runner(op, met.contenders[index], met.device), *args) for index in passed]
+    runs = [functools.partial(dispatch.runner(op, met.contenders[index], args), *args) for index in passed]
     for index, ms in zip(passed, median_ms(runs, met.device) if runs else [], strict=True):
         candidates[index] = replace(candidates[index], ms=ms)
     entry = Entry(

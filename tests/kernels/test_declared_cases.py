@@ -5,8 +5,10 @@ import torch
 from support.kernel_checks import DEVICE, DTYPES, ON_GPU, PATHS, launch_for
 
 from wgpui_kernels import declared_ops
-from wgpui_kernels.accuracy import Judge, scratch_copy
+from wgpui_kernels.accuracy import Judge, relative_error, scratch_copy
+from wgpui_kernels.choice import Choice
 from wgpui_kernels.declaration import Draw, map_tensors
+from wgpui_kernels.dispatch import runner
 
 OPS = declared_ops()
 CASES = [pytest.param(op, case, id=f"{op.name}-{name}") for op in OPS.values() for name, case in op.cases.items()]
@@ -23,6 +25,15 @@ def test_native_and_both_triton_paths_hold_the_accuracy_rule(op, case, dtype):
     assert judge.check("native", None).rejected is None
     for config in {str(config): config for config in (launch_for(op, args, path) for path in PATHS)}.values():
         assert judge.check("triton", config).rejected is None, config
+
+
+@pytest.mark.parametrize(("op", "case"), CASES)
+def test_a_bound_launch_serves_other_tensors_of_the_same_layout(op, case):
+    first, second = (case(Draw(DEVICE, torch.float16, seed), 0) for seed in (1, 2))
+    op.check(*first)
+    judge = Judge(op, second)
+    run = runner(op, Choice("triton", launch_for(op, first, PATHS[-1])), first)
+    assert relative_error(op.result(run(*second), second), judge.truth) <= judge.limit
 
 
 @pytest.mark.skipif(not ON_GPU, reason="real sizes need a GPU")

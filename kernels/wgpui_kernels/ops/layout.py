@@ -52,7 +52,6 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 
 def require(holds: bool, op: str, rule: str, **tensors: Tensor | None) -> None:
-    """A kernel reads out of bounds where PyTorch would raise, so ops check shapes first."""
     if not holds:
         shapes = ", ".join(
             f"{name} is {list(value.shape)} {value.dtype}" for name, value in tensors.items() if value is not None

@@ -36,7 +36,7 @@ def too_wide(width: int) -> str | None:
 def row_candidates(width: int) -> list[Config]:
     """For a memory-bound kernel whose programs each take whole rows."""
     block, configs = power_of_two(width), []
-    for elements, per_thread in ((2048, 16), (2048, 8), (4096, 32), (1024, 32)):
+    for elements, per_thread in ((2048, 32), (4096, 32), (2048, 16), (4096, 64)):
         rows = max(1, elements // block)
         configs.append({"ROWS": rows, "num_warps": max(1, min(16, rows * block // (32 * per_thread)))})
     return distinct(configs)
@@ -58,7 +58,11 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """`total + a @ b`."""
+    """`total + a @ b`.
+
+    On Hopper, Triton 3.6 can overwrite a left operand that is in registers while a pipelined product still reads it.
+    Rounding to TF32 puts it there, and so does reshaping a tile: such loops must not be pipelined.
+    """
     if TF32:
         # Tensor cores truncate to TF32, which doubles the error of cuDNN's and cuBLAS's rounding.
         total = tl.dot(_round_to_tf32(a), _round_to_tf32(b), total, input_precision="tf32")

@@ -9,7 +9,9 @@ from wgpui_models import starter
 LEAST_CONTRAST = 100  # of 255, in the channel that differs most from the background
 LEAST_AREA, MOST_AREA = 0.01, 0.25  # of a frame
 LEAST_TRAVEL = 0.15  # of the frame's side
-BOX_FILLED = {"circle": np.pi / 4, "square": 1.0, "triangle": 0.5}
+# The area of the circle through a shape's corners, over its own. Drawn corners are a little blunt.
+REACH = {"circle": 1.0, "square": 1.55, "triangle": 2.2}
+MOST_REACH = 3.5
 
 
 class Scene(NamedTuple):
@@ -29,8 +31,8 @@ def read_scene(frames: np.ndarray) -> Scene:
 
     colours = {_nearest_colour(frame[mask].mean(axis=0)) for frame, mask in zip(frames, masks, strict=True)}
     points = [np.argwhere(mask)[:, ::-1] for mask in masks]  # x, y
-    filled = np.median([len(xy) / np.prod(np.ptp(xy, axis=0) + 1) for xy in points])
-    shape = min(BOX_FILLED, key=lambda name: abs(BOX_FILLED[name] - filled)) if filled > 0.35 else None
+    reach = np.median([np.pi * np.square(xy - xy.mean(axis=0)).sum(axis=1).max() / len(xy) for xy in points])
+    shape = min(REACH, key=lambda name: abs(REACH[name] - reach)) if reach < MOST_REACH else None
 
     travel = (points[-1].mean(axis=0) - points[0].mean(axis=0)) / frames.shape[2:0:-1]
     direction = max(starter.DIRECTIONS, key=lambda name: travel @ starter.DIRECTIONS[name])

@@ -82,7 +82,7 @@ def test_triton_takes_every_conv_norm_and_attention(name, dtype):
 @pytest.mark.parametrize("direction", ["decode", "encode"])
 def test_tiled_equals_stock_tiled(config, direction):
     scale = config.get("scale_factor_spatial", 8)
-    work = decoding(config, size=(1, 2, 5, 7)) if direction == "decode" else encoding(config, size=(1, 5, 64, 96))
+    work = decoding(config, size=(1, 2, 6, 8)) if direction == "decode" else encoding(config, size=(1, 5, 64, 96))
     whole = work()
     work.model.enable_tiling(4 * 8, 4 * 8, 2 * 8, 2 * 8) if scale == 8 else work.model.enable_tiling(48, 32, 32, 16)
     stock = work()

@@ -43,11 +43,20 @@ def _shrink(share: float, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | No
     return q, k[:, :keys, :heads], v[:, :keys, :heads], None if key_mask is None else key_mask[:, :keys], *rest
 
 
+def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, *rest: Any) -> None:
+    fits = q.ndim == k.ndim == 4 and k.shape == v.shape and q.dtype == k.dtype == v.dtype and k.numel() > 0
+    fits = fits and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3]) and q.shape[2] % k.shape[2] == 0
+    require(fits, "attention", "q, k and v are [batch, tokens, heads, head_dim] of one dtype", q=q, k=k, v=v)
+    fits = key_mask is None or (key_mask.shape == k.shape[:2] and key_mask.dtype == torch.bool)
+    require(fits, "attention", "key_mask is boolean [batch, keys]", k=k, key_mask=key_mask)
+
+
 ATTENTION = Op(
     name="attention",
     summary="Lets every token look at the others, or at the prompt.",
     reference=torch_impl.reference,
     native=torch_impl.native,
+    check=_check,
     blank=lambda q, *_: empty_dense(q),
     constants=_constants,
     describe=_describe,
@@ -85,12 +94,7 @@ def attention(
     The last query stands at the last key. It sees the keys where `key_mask` [batch, keys] is True, none after itself if
     `causal`, and none further than `window` away. A query that sees nothing gives zeros.
     """
-    fits = q.ndim == k.ndim == 4 and k.shape == v.shape and q.dtype == k.dtype == v.dtype and k.numel() > 0
-    fits = fits and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3]) and q.shape[2] % k.shape[2] == 0
-    require(fits, "attention", "q, k and v are [batch, tokens, heads, head_dim] of one dtype", q=q, k=k, v=v)
-    fits = key_mask is None or (key_mask.shape == k.shape[:2] and key_mask.dtype == torch.bool)
-    require(fits, "attention", "key_mask is boolean [batch, keys]", k=k, key_mask=key_mask)
     if (window is not None and window < 0) or (scale is not None and scale <= 0):
         raise ValueError(f"attention: window cannot be negative and scale is positive, but they are {window}, {scale}")
     call = _chunked if chunked else _fused
-    return call(q, k, v, key_mask, causal, -1 if window is None else window, scale or q.shape[3] ** -0.5)
+    return call(q, k, v, key_mask, causal, -1 if window is None else window, scale or q.shape[-1] ** -0.5)

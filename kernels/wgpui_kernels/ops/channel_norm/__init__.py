@@ -32,11 +32,19 @@ def _describe(x: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Any
     return f"{x.shape[-1]} channels" + ", modulated" * (scale is not None) + ", SiLU" * silu
 
 
+def _check(x: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Tensor | None, *rest: Any) -> None:
+    require(weight is None or weight.shape == x.shape[-1:], "channel_norm", "weight is [channels]", x=x, weight=weight)
+    if scale is not None or shift is not None:
+        fits = scale is not None and shift is not None and scale.shape == shift.shape == (len(x), x.shape[-1])
+        require(fits, "channel_norm", "scale and shift are both [batch, channels]", x=x, scale=scale, shift=shift)
+
+
 CHANNEL_NORM = Op(
     name="channel_norm",
     summary="Normalises each pixel's channels in the VAE, then applies SiLU.",
     reference=torch_impl.reference,
     native=torch_impl.native,
+    check=_check,
     blank=lambda x, *_: empty_dense(x),
     constants=lambda x, weight, scale, shift, eps, silu: (x.shape[-1], dtype_of(weight), dtype_of(scale), silu),
     describe=_describe,
@@ -70,9 +78,5 @@ def channel_norm(
     eps: float = 1e-8,
     silu: bool = True,
 ) -> Tensor:
-    """RMSNorm (PixelNorm without `weight`) of x [batch, ..., channels]; `× (1 + scale) + shift` per batch; then SiLU."""
-    require(weight is None or weight.shape == x.shape[-1:], "channel_norm", "weight is [channels]", x=x, weight=weight)
-    if scale is not None or shift is not None:
-        fits = scale is not None and shift is not None and scale.shape == shift.shape == (len(x), x.shape[-1])
-        require(fits, "channel_norm", "scale and shift are both [batch, channels]", x=x, scale=scale, shift=shift)
+    """RMSNorm (PixelNorm without `weight`) of x [batch, ..., channels], modulated per batch entry, then SiLU."""
     return _call(x, weight, scale, shift, eps, silu)

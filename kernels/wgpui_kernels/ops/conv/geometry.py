@@ -5,9 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-PAD_MODES = ("zeros", "replicate", "reflect")
-MAX_HISTORY = 2
-
 
 def pack_filter(weight: Tensor) -> Tensor:
     """A Conv2d or Conv3d weight as [1, out, time, height, width, in], which cuDNN also reads without a copy."""

@@ -1,4 +1,4 @@
-"""Convolution as an implicit matrix product: a tile of pixels times a tile of filters, summed over taps and channels."""
+"""Convolution as an implicit matrix product: a tile of pixels times one of filters, summed over taps and channels."""
 
 import triton
 import triton.language as tl
@@ -44,8 +44,10 @@ def _zeros(PIXELS: tl.constexpr, CHANNELS: tl.constexpr, TRANSPOSED: tl.constexp
 
 
 @triton.jit
-def _accumulate(total: tl.tensor, pixels: tl.tensor, weights: tl.tensor, TRANSPOSED: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
-    """Hopper takes a reshaped left operand through registers; with the filters on the left, both stay in shared memory."""
+def _accumulate(
+    total: tl.tensor, pixels: tl.tensor, weights: tl.tensor, TRANSPOSED: tl.constexpr, TF32: tl.constexpr
+) -> tl.tensor:
+    """With the filters on the left, both operands stay in shared memory on Hopper: see `multiply_add`."""
     return multiply_add(weights, pixels.T, total, TF32) if TRANSPOSED else multiply_add(pixels, weights.T, total, TF32)
 
 
@@ -194,4 +196,15 @@ def conv(
     residual_rows = residual_ptr + residual_pixel * C_OUT
     _finish(total, first_channel, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU, TRANSPOSED)
     if TAIL_N > 0:
-        _finish(tail, first_channel + BLOCK_N, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU, TRANSPOSED)
+        _finish(
+            tail,
+            first_channel + BLOCK_N,
+            bias_ptr,
+            residual_rows,
+            out_rows,
+            live,
+            has_residual != 0,
+            C_OUT,
+            RELU,
+            TRANSPOSED,
+        )

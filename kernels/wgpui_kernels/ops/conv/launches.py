@@ -23,8 +23,9 @@ def _depth(channels: int, deepest: int) -> int:
 
 
 def fp32(c_in: int, c_out: int, descriptors: bool) -> list[Config]:
+    """Unpipelined: see `multiply_add`."""
     n, k = _split(c_out, 96), _depth(c_in, 32)
-    return table(TILE, [(4, 16, *n, k, 4, 2), (8, 16, *n, 16, 8, 2)], DESCRIPTORS=int(descriptors), TRANSPOSED=0)
+    return table(TILE, [(4, 16, *n, k, 4, 1), (8, 16, *n, 16, 8, 1)], DESCRIPTORS=int(descriptors), TRANSPOSED=0)
 
 
 def compact(c_in: int, c_out: int, descriptors: bool) -> list[Config]:
@@ -42,18 +43,17 @@ def compact(c_in: int, c_out: int, descriptors: bool) -> list[Config]:
 
 
 def roomy(c_in: int, c_out: int) -> list[Config]:
-    """For Hopper. Two programs share a multiprocessor where they fit, so that one's epilogue hides behind the other."""
-    n, narrow, k = _split(c_out, 192), _split(c_out, 128), _depth(c_in, 64)
-    tiles = [
-        (8, 16, *n, k, 4, 3 if k == 64 else 4),
-        (8, 16, *n, min(k, 32), 4, 5),
-        (8, 16, *narrow, k, 4, 3),
-        (16, 16, *n, k, 8, 4),
-        (16, 16, *narrow, k, 8, 4),
-        (4, 16, *narrow, k, 4, 4),
-    ]
-    if sum(n) <= 96:
-        tiles.append((16, 16, *n, k, 4, 4))
-    if c_out % 256 == 0:
-        tiles.append((8, 16, 256, 0, k, 8, 4))
-    return distinct(table(TILE, tiles, DESCRIPTORS=1, TRANSPOSED=int(sum(n) % 64 == 0)))
+    """For Hopper, with the output channels on the left of the product, where they come in multiples of 64."""
+    k = _depth(c_in, 64)
+    stages = 4 if k == 64 else 6
+    if c_out <= 64:
+        tiles = [(16, 16, 64, 0, k, 4, stages // 2), (8, 16, 64, 0, k, 4, 4), (8, 32, 64, 0, k, 4, stages // 2 + 1)]
+    elif c_out % 256 == 0:
+        tiles = [(8, 32, 128, 0, k, 8, stages), (16, 16, 128, 0, k, 8, stages), (8, 16, 256, 0, k, 8, stages)]
+        tiles.append((8, 16, 128, 0, k, 4, 3))
+    elif ceil_div(c_out, 192) * 192 <= ceil_div(c_out, 128) * 128:
+        tiles = [(8, 16, 128, 64, k, 4, stages // 2), (16, 16, 128, 64, k, 8, 3), (8, 32, 128, 64, k, 8, 3)]
+        tiles.append((8, 16, 128, 0, k, 4, 3))
+    else:
+        tiles = [(16, 16, 128, 0, k, 8, stages), (8, 32, 128, 0, k, 8, stages), (8, 16, 128, 0, k, 4, 3)]
+    return table(TILE, tiles, DESCRIPTORS=1, TRANSPOSED=1)

@@ -31,7 +31,7 @@ def _with_time_padding(x: Tensor, history: Sequence[Tensor], before: int, after:
 def _convolve(
     x: Tensor, filters: Tensor, bias: Tensor | None, padding: Sequence[int], stride: Sequence[int], mode: str
 ) -> Tensor:
-    """Pads height and width by (top, bottom, left, right). The permutes are views that PyTorch knows as channels-last."""
+    """`padding` is (top, bottom, left, right). The permutes are views that PyTorch knows as channels-last."""
     top, bottom, left, right = padding
     x, weight = x.permute(CHANNELS_FIRST), filters.permute(CHANNELS_FIRST)
     if mode != "zeros" or top != bottom or left != right:

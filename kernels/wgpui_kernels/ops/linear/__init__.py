@@ -31,11 +31,16 @@ def _shrink(share: float, x: Tensor, *rest: Any) -> Args:
     return rows[: part(len(rows), share)], *rest
 
 
+def _check(x: Tensor, weight: Tensor, *rest: Any) -> None:
+    require(x.shape[-1] == weight.shape[1], "linear", "x is as wide as the layer's input", x=x, weight=weight)
+
+
 LINEAR = Op(
     name="linear",
     summary="The matrix products of projections and feed-forward layers.",
     reference=torch_impl.reference,
     native=torch_impl.native,
+    check=_check,
     blank=lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)),
     constants=lambda x, weight, bias, gelu: (*weight.shape, dtype_of(bias), gelu, torch_impl.uses_tf32(x)),
     describe=lambda x, weight, bias, gelu: f"{weight.shape[1]} → {len(weight)}" + ", GELU" * gelu,
@@ -76,7 +81,6 @@ def linear(x: Tensor, layer: nn.Module, *, gelu: bool = False, outputs: slice | 
         assert isinstance(layer, nn.Linear)
         weight: Tensor = layer.weight
         bias: Tensor | None = layer.bias
-        require(x.shape[-1] == weight.shape[1], "linear", "x is as wide as the layer's input", x=x, weight=weight)
         if outputs is not None:
             weight, bias = weight[outputs], None if bias is None else bias[outputs]
         return _call(x, weight, bias, gelu)

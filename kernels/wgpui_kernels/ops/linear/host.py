@@ -12,9 +12,9 @@ from wgpui_kernels.ops.tiles import descriptor, no_tensor_cores, table
 from wgpui_kernels.targets import Target
 
 TILE = "BLOCK_M BLOCK_N BLOCK_K num_warps num_stages"
-ROOMY = [(128, 128, 64, 4, 3), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (64, 128, 64, 4, 4)]
+ROOMY = [(128, 128, 64, 4, 3), (128, 256, 64, 8, 3), (64, 128, 64, 4, 4)]
 COMPACT = [(128, 128, 32, 4, 4), (128, 128, 64, 4, 3), (128, 256, 32, 8, 3), (64, 128, 32, 4, 4)]
-FP32 = [(64, 64, 32, 4, 2), (32, 64, 16, 4, 2)]
+FP32 = [(64, 64, 32, 4, 1), (32, 64, 16, 4, 1)]  # unpipelined: see `multiply_add`
 
 
 def refusal(target: Target, *args: Any) -> str | None:

@@ -1,9 +1,11 @@
 """A denoiser's residual stream: modulated norm, gated add, and the two fused.
 
-Activations are [batch, tokens, width]. `scale`, `shift` and `gate` are tables [rows, width] with one row in all, one per
-batch entry or one per token. With `rows` [batch, tokens], each token names its own row: two timesteps then cost two rows.
+Activations are [batch, tokens, width]. `scale`, `shift` and `gate` are tables [rows, width] with one row in all, one
+per batch entry or one per token. With `rows` [batch, tokens], each token names its own row, so that two timesteps cost
+two rows.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -56,6 +58,21 @@ def _shrink(share: float, x: Tensor, rows: Tensor | None, *rest: Any) -> Args:
     return x[:, :kept], None if rows is None else rows[:, :kept], *map(cut, rest)
 
 
+def _check(op: str, x: Tensor, rows: Tensor | None, *rest: Any) -> None:
+    add, norm = split_arguments(rest)
+    (y, gate), (scale, shift, *affine) = add or (x, None), norm[:4] or (None, None)
+    require(x.ndim == 3 and x.shape == y.shape, op, "activations are [batch, tokens, width], all alike", x=x, y=y)
+    batch, tokens, width = x.shape
+    require(rows is None or rows.shape == (batch, tokens), op, "rows is [batch, tokens]", x=x, rows=rows)
+    require(dtype_of(scale) == dtype_of(shift), op, "scale and shift come together", scale=scale, shift=shift)
+    tables = [table for table in (gate, scale, shift) if table is not None]
+    for table in tables:
+        fits = table.shape == (len(tables[0]), width) and (rows is not None or len(table) in (1, batch, batch * tokens))
+        require(fits, op, "tables are alike, with a row in all, per batch entry or per token", x=x, table=table)
+    for vector in affine:
+        require(vector is None or vector.shape == (width,), op, "weight and bias are [width]", x=x, given=vector)
+
+
 def _declare(
     name: str, summary: str, reference: Callable[..., Any], native: Callable[..., Any], add: bool, norm: bool
 ) -> Op:
@@ -64,6 +81,7 @@ def _declare(
         summary=summary,
         reference=reference,
         native=native,
+        check=functools.partial(_check, name),
         blank=lambda x, *_: (empty_dense(x), empty_dense(x)) if add and norm else empty_dense(x),
         constants=_constants,
         describe=_describe,
@@ -103,22 +121,6 @@ GATED_ADD_NORM = _declare(
 _norm, _add, _add_norm = map(entry_point, (MODULATED_NORM, GATED_ADD, GATED_ADD_NORM))
 
 
-def _check(op: str, x: Tensor, y: Tensor, rows: Tensor | None, *tables: Tensor | None) -> None:
-    require(x.ndim == 3 and x.shape == y.shape, op, "activations are [batch, tokens, width], all alike", x=x, y=y)
-    batch, tokens, width = x.shape
-    require(rows is None or rows.shape == (batch, tokens), op, "rows is [batch, tokens]", x=x, rows=rows)
-    given = [table for table in tables if table is not None]
-    for table in given:
-        fits = table.shape == (len(given[0]), width) and (rows is not None or len(table) in (1, batch, batch * tokens))
-        require(fits, op, "tables are alike, with a row in all, per batch entry or per token", x=x, table=table)
-
-
-def _check_norm(op: str, x: Tensor, scale: Tensor | None, shift: Tensor | None, *affine: Tensor | None) -> None:
-    require(dtype_of(scale) == dtype_of(shift), op, "scale and shift come together", scale=scale, shift=shift)
-    for vector in affine:
-        require(vector is None or vector.shape == x.shape[-1:], op, "weight and bias are [width]", x=x, given=vector)
-
-
 def modulated_norm(
     x: Tensor,
     scale: Tensor | None = None,
@@ -131,14 +133,11 @@ def modulated_norm(
     rms: bool = False,
 ) -> Tensor:
     """`(norm(x) × weight + bias) × (1 + scale) + shift`, with LayerNorm or RMSNorm over the width."""
-    _check("modulated_norm", x, x, rows, scale, shift)
-    _check_norm("modulated_norm", x, scale, shift, weight, bias)
     return _norm(x, rows, scale, shift, weight, bias, eps, rms)
 
 
 def gated_add(x: Tensor, y: Tensor, gate: Tensor | None = None, *, rows: Tensor | None = None) -> Tensor:
     """`x + gate × y`."""
-    _check("gated_add", x, y, rows, gate)
     return _add(x, rows, y, gate)
 
 
@@ -156,6 +155,4 @@ def gated_add_norm(
     rms: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`gated_add`, and `modulated_norm` of its result."""
-    _check("gated_add_norm", x, y, rows, gate, scale, shift)
-    _check_norm("gated_add_norm", x, scale, shift, weight, bias)
     return _add_norm(x, rows, y, gate, scale, shift, weight, bias, eps, rms)

@@ -57,11 +57,30 @@ def _shrink(share: float, x: Tensor, weight: Tensor | None, cos: Tensor | None, 
     return x[:, :kept], weight, *(None if table is None else table[:, :kept] for table in (cos, sin)), *rest
 
 
+def _check(
+    x: Tensor, weight: Tensor | None, cos: Tensor | None, sin: Tensor | None, eps: float, across_heads: bool, *rest: Any
+) -> None:
+    op = "rms_norm_rope_"
+    require(x.ndim == 4, op, "x is [batch, tokens, heads, head_dim]", x=x)
+    batch, tokens, heads, head_dim = x.shape
+    width = head_dim * (heads if across_heads else 1)
+    require(weight is None or weight.shape == (width,), op, "weight spans what is normalised", x=x, weight=weight)
+    if cos is not None or sin is not None:
+        fits = (
+            cos is not None and sin is not None and cos.ndim == 4 and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
+        )
+        if fits and cos is not None:
+            fits = cos.shape[0] in (1, batch) and cos.shape[1] == tokens and cos.shape[2] in (1, heads)
+            fits = fits and 0 < 2 * cos.shape[3] <= head_dim
+        require(fits, op, "cos and sin are [batch or 1, tokens, heads or 1, pairs]", x=x, cos=cos, sin=sin)
+
+
 RMS_NORM_ROPE = Op(
     name="rms_norm_rope",
     summary="Normalises queries and keys, and rotates them by their place in the video.",
     reference=torch_impl.reference,
     native=torch_impl.native,
+    check=_check,
     blank=lambda *_: None,
     constants=_constants,
     describe=_describe,
@@ -103,18 +122,5 @@ def rms_norm_rope_(
     `cos` and `sin` are [batch or 1, tokens, heads or 1, pairs]; columns past 2 × pairs are not rotated.
     `weight` is [heads × head_dim] for a norm across heads, else [head_dim].
     """
-    op = "rms_norm_rope_"
-    require(x.ndim == 4, op, "x is [batch, tokens, heads, head_dim]", x=x)
-    batch, tokens, heads, head_dim = x.shape
-    width = head_dim * (heads if across_heads else 1)
-    require(weight is None or weight.shape == (width,), op, "weight spans what is normalised", x=x, weight=weight)
-    if cos is not None or sin is not None:
-        fits = (
-            cos is not None and sin is not None and cos.ndim == 4 and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
-        )
-        if fits and cos is not None:
-            fits = cos.shape[0] in (1, batch) and cos.shape[1] == tokens and cos.shape[2] in (1, heads)
-            fits = fits and 0 < 2 * cos.shape[3] <= head_dim
-        require(fits, op, "cos and sin are [batch or 1, tokens, heads or 1, pairs]", x=x, cos=cos, sin=sin)
     _call(x, weight, cos, sin, eps, across_heads, interleaved)
     return x

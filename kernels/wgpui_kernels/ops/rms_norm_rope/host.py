@@ -32,7 +32,7 @@ def candidates(
     target: Target, x: Tensor, weight: Any, cos: Any, sin: Any, eps: float, across_heads: bool, *rest: Any
 ) -> list[Config]:
     elements = _heads_per_program(x, across_heads) * power_of_two(x.shape[-1])
-    return distinct({"num_warps": max(1, min(16, elements // (32 * per_thread)))} for per_thread in (16, 8, 32, 64))
+    return distinct({"num_warps": max(1, min(16, elements // (32 * per_thread)))} for per_thread in (32, 16, 64))
 
 
 def prepare(
