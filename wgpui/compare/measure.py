@@ -45,7 +45,11 @@ class Measurement:
             raise Cancelled
         results = report["results"]
         fresh = sum(not (row["reused"] or row["skipped"]) for row in results)
-        self.result["tuned"] = {"now": fresh, "reused": sum(row["reused"] for row in results), "seconds": report["seconds"]}
+        self.result["tuned"] = {
+            "now": fresh,
+            "reused": sum(row["reused"] for row in results),
+            "seconds": report["seconds"],
+        }
         self.result["compiles"] = short.compile_log()["compiles"]
 
     def time_calls(self) -> None:
@@ -60,7 +64,7 @@ class Measurement:
             self.probes.time(part, self.switches, timed)
         for name, side in self.sides.items():
             side["calls"] = asdict(timed[name])
-            side["run"] = self.probes.recorded(name, self.switches[name], timed[name])
+            side["run"] = self.probes.recorded(name, self.switches[name], timed[name].peak_vram)
             extra = sum(timed[name].first_s[part] - statistics.median(timed[name].seconds[part]) for part in PARTS)
             side["compile_s"] = max(extra, 0) if name == "compile" else None
         for part in PARTS:
@@ -101,11 +105,15 @@ class Measurement:
                 side["calls"] |= {"first_s": {}, "seconds": {}}
                 side.get("clips", {}).pop("stage_seconds", None)
         log = self.probes.compile_log()
-        return self.result | log | {
-            "compiles": self.result["compiles"] + log["compiles"],
-            "same_kernels": self._same_kernels(),
-            "interpreted": self._interpreted(),
-        }
+        return (
+            self.result
+            | log
+            | {
+                "compiles": self.result["compiles"] + log["compiles"],
+                "same_kernels": self._same_kernels(),
+                "interpreted": self._interpreted(),
+            }
+        )
 
     def _interpreted(self) -> bool:
         return any(side["run"]["interpreted"] for side in self.sides.values())

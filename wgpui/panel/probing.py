@@ -142,7 +142,7 @@ class Probes:
         for done, name in enumerate(in_turn(names[::-1], rounds - 1), start=len(names)):
             once(name, done, rounds * len(names))
 
-    def recorded(self, name: str, switch: Switch, timed: Timed) -> dict[str, Any]:
+    def recorded(self, name: str, switch: Switch, peak_vram: dict[str, int]) -> dict[str, Any]:
         """One more pass of each part, kernel by kernel. It has a clock of its own, so that its parts add up."""
         self.context.progress("recording_kernels", detail=name)
         stage_seconds = {}
@@ -153,9 +153,9 @@ class Probes:
         recording = log.to_dict()
         return {
             "recording": self.context.save_recording(recording, name),
-            "stage_seconds": stage_seconds,
-            "peak_vram": timed.peak_vram,
-            "kernels": recording["totals"],
+            "stage_seconds": {} if log.interpreted else stage_seconds,
+            "peak_vram": peak_vram,
+            "kernels": [total | {"ms": None} if log.interpreted else total for total in recording["totals"]],
             "interpreted": log.interpreted,
         }
 

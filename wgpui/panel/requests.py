@@ -64,6 +64,8 @@ def submit_tuning_import(store: JobStore, path: Path) -> Job:
     if not path.is_file():
         raise Refusal(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise Refusal(f"{path.name} is too large to be tuning results: the limit is {units.memory_size(MAX_FILE_BYTES)}.")
+        raise Refusal(
+            f"{path.name} is too large to be tuning results: the limit is {units.memory_size(MAX_FILE_BYTES)}."
+        )
     request = {"action": "import", "file": keep_input(store.home, path), "name": path.name}
     return store.submit("tuning_file", request, Policy())

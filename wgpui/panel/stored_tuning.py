@@ -7,6 +7,9 @@ from typing import Any
 from wgpui.files import Format
 from wgpui.gpu import current_gpu
 from wgpui.home import Home
+from wgpui.jobs import Job
+from wgpui.panel import figures
+from wgpui.panel.results import result_of
 
 LISTING = Format("wgpui-tuning-list", 1)
 
@@ -26,7 +29,7 @@ def publish_listing(home: Home) -> None:
 
     rows = []
     for entry in kernels.tuning_file().entries():
-        row = asdict(entry) | {"setup": entry.setup._asdict()}
+        row: dict[str, Any] = asdict(entry) | {"setup": entry.setup._asdict()}
         if entry.setup.target == INTERPRETER.name:
             row["candidates"] = without_emulated_times(row["candidates"])
         rows.append(row)
@@ -38,3 +41,23 @@ def read_listing(home: Home) -> list[dict[str, Any]]:
         return LISTING.read(_path(home))["entries"]
     except FileNotFoundError:
         return []
+
+
+def status_of(entry: dict[str, Any]) -> str:
+    if entry["stale"]:
+        return f"stale: {entry['stale']}"
+    return "in use" if entry["verified"] else "imported; will be verified before its first use"
+
+
+def action_outcome(job: Job) -> str:
+    """For a finished tuning_file job."""
+    action, result = job.request["action"], result_of(job)
+    results = figures.counted(result["count"], "tuning result")
+    if action != "import":
+        return {"list": f"{results} stored.", "reset": f"Deleted {results}.", "export": f"Exported {results}."}[action]
+    if not result["count"]:
+        return "Nothing new to import. Results measured on this machine are kept."
+    stale = (
+        f" Imported results that are stale here, and will not be used: {result['stale']}." if result["stale"] else ""
+    )
+    return f"Imported {results}. Each winner's output is verified before it is first used.{stale}"

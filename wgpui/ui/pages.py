@@ -4,13 +4,17 @@ from pathlib import Path
 
 import gradio as gr
 
-from wgpui.ui import generate, header
+from wgpui.panel import html
+from wgpui.ui import compare, generate, header, kernels, kernels_tune
 from wgpui.ui.services import Services
 
 PAGES = [
     ("Generate", generate.build),
+    ("Kernels", kernels.build),
+    ("Tune", kernels_tune.build),
+    ("Compare", compare.build),
 ]
-STYLESHEETS = sorted(Path(__file__).parent.glob("*.css"))
+STYLESHEETS = [*sorted(Path(__file__).parent.glob("*.css")), html.STYLESHEET]
 
 
 def build_app(services: Services) -> gr.Blocks:

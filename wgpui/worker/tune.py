@@ -3,7 +3,7 @@
 import functools
 import time
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import wgpui_kernels as kernels
 from wgpui.jobs import Job, State
@@ -14,7 +14,7 @@ from wgpui_models.errors import Cancelled
 from wgpui_models.request import Request
 
 if TYPE_CHECKING:
-    from wgpui.panel.probing import Probes
+    from wgpui.panel.probing import Probes, Switch
 
 
 def run(context: JobContext) -> Result:
@@ -26,7 +26,7 @@ def run(context: JobContext) -> Result:
 
     # After the load, whose progress line covers importing diffusers.
     from wgpui.panel import tuning
-    from wgpui.panel.probing import PARTS, SHORT_DECODE, Probes, Timed
+    from wgpui.panel.probing import SHORT_DECODE, Probes
 
     probes = Probes(context, loaded, request, SHORT_DECODE)
     result: Result = {
@@ -42,14 +42,13 @@ def run(context: JobContext) -> Result:
 
     def so_far() -> Result:
         notes = [*context.job.request["notes"], *probes.notes]
-        return stamped("tune", result | probes.compile_log() | {"notes": notes, "seconds": time.perf_counter() - started})
+        return stamped(
+            "tune", result | probes.compile_log() | {"notes": notes, "seconds": time.perf_counter() - started}
+        )
 
     with probes.in_place():
         if not tuning.is_tuned(probes) or force:
-            before = Timed()
-            for part in PARTS:
-                probes.time(part, {"before": _switch(context, "auto")}, {"before": before})
-            result["timings"]["before"] = asdict(before)
+            result["timings"] = _timings(probes, {"before": "auto"})
         result["tuning"] = tuning.tune(probes, force)
         context.partial_result = so_far()
         if result["tuning"]["cancelled"]:
@@ -57,24 +56,24 @@ def run(context: JobContext) -> Result:
         if not result["timings"] and (earlier := _same_tuning(context, result)):
             result |= {name: earlier.result[name] for name in ("timings", "timed_by", "run")}
         else:
-            _time_the_winners(probes, result)
+            result["timings"] = result["timings"] | _timings(probes, {"after": "auto", "native": "native"})
+            result["run"] = probes.recorded("tuned", _switch(context, "auto"), result["timings"]["after"]["peak_vram"])
     return so_far()
 
 
-def _switch(context: JobContext, family: str) -> Any:
+def _switch(context: JobContext, family: str) -> "Switch":
     return functools.partial(kernels.use, family, context.job.policy.precision)
 
 
-def _time_the_winners(probes: "Probes", result: Result) -> None:
+def _timings(probes: "Probes", families: dict[str, str]) -> Result:
     from wgpui.panel.probing import PARTS, Timed
 
-    switches = {"after": _switch(probes.context, "auto"), "native": _switch(probes.context, "native")}
+    switches = {name: _switch(probes.context, family) for name, family in families.items()}
     timed = {name: Timed() for name in switches}
     for part in PARTS:
         probes.warm_up(part, switches, timed)
         probes.time(part, switches, timed)
-    result["timings"] |= {name: asdict(figures) for name, figures in timed.items()}
-    result["run"] = probes.recorded("tuned", switches["after"], timed["after"])
+    return {name: asdict(figures) for name, figures in timed.items()}
 
 
 def _same_tuning(context: JobContext, result: Result) -> Job | None:

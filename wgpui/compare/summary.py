@@ -1,0 +1,271 @@
+"""A comparison's result as rows and sentences, for the page, the report and the terminal alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from wgpui.compare.sides import POSITIONS, uses_triton
+from wgpui.jobs import Job
+from wgpui.panel import figures
+from wgpui.panel.results import result_of
+from wgpui.panel.runs import OUTSIDE, OpTime, ms_by_op, runs_of
+from wgpui.report import NO_FIGURE
+
+OP_NOISE = 0.05  # each op's time comes from one pass
+UNSEEN_DB = 40
+
+
+@dataclass(frozen=True)
+class Race:
+    """One stage, on both sides."""
+
+    title: str
+    seconds: tuple[float, float]
+    winner: int | None  # 0 is left
+    noise: float
+    runs: int
+    peak_vram: tuple[int | None, int | None]
+
+    @property
+    def margin(self) -> float:
+        return max(self.seconds) / min(self.seconds)
+
+
+@dataclass(frozen=True)
+class OpRace:
+    op: str
+    families: tuple[list[str], list[str]]
+    ms: tuple[float | None, float | None]
+
+    @property
+    def winner(self) -> int | None:
+        left, right = self.ms
+        same_code = self.families[0] == self.families[1] == ["native"]
+        if not (left and right) or same_code or self.op == OUTSIDE or self.margin - 1 <= OP_NOISE:
+            return None
+        return int(right < left)
+
+    @property
+    def margin(self) -> float:
+        left, right = self.ms
+        return max(left / right, right / left) if left and right else 1
+
+
+@dataclass(frozen=True)
+class Difference:
+    title: str
+    figure: str
+    meaning: str
+    against_fp32: str = ""
+    broken: bool = False  # a side is over the limit
+
+
+class CompareSummary:
+    def __init__(self, job: Job) -> None:
+        self.job, self.result, self.request = job, result_of(job), job.request["request"]
+        self.quick: bool = job.request["quick"]
+        self.sides = [self.result["sides"][position] for position in POSITIONS]
+        self.names = [side["name"] for side in self.sides]
+        self.titles = [side["title"] for side in self.sides]
+        self.runs = runs_of(job)
+
+    @property
+    def subject(self) -> str:
+        request = self.request
+        parts = [self.result["model_title"], figures.clip_size(request), self.result["dtype"]]
+        sampling = [figures.counted(request["steps"], "step"), f"seed {request['seed']}"]
+        return " · ".join([*parts, *(["quick mode"] if self.quick else sampling)])
+
+    @property
+    def call_races(self) -> list[Race]:
+        peaks = [side["calls"]["peak_vram"] for side in self.sides]
+        return [
+            _race(
+                "One decode" if part == "decode" else figures.part_title(part),
+                verdict,
+                len(self.sides[0]["calls"]["seconds"][part]),
+                [peak.get(part) for peak in peaks],
+            )
+            for part, verdict in self.result["calls"].items()
+            if verdict
+        ]
+
+    @property
+    def stage_races(self) -> list[Race]:
+        """Of the whole generations; the total is last."""
+        races = []
+        for stage, verdict in self.result["stages"].items():
+            peaks = [side["clips"]["peak_vram"] for side in self.sides]
+            at_stage = [max(peak.values(), default=None) if stage == "total" else peak.get(stage) for peak in peaks]
+            if verdict:
+                title = "Decoding" if stage == "decode" else figures.part_title(stage)
+                races.append(_race(title, verdict, self.job.request["rounds"], at_stage))
+        return races
+
+    @property
+    def main_races(self) -> list[Race]:
+        return [*self.stage_races[-1:], *self.call_races]
+
+    def outcome(self, race: Race | OpRace) -> str:
+        if race.winner is not None:
+            return f"{self.titles[race.winner]}, {race.margin:.2f}× faster"
+        return NO_FIGURE if isinstance(race, OpRace) and (race.op == OUTSIDE or not all(race.ms)) else "A tie"
+
+    @property
+    def headline(self) -> str:
+        if self.result["interpreted"]:
+            return "No speeds to compare: Triton ran in its interpreter."
+        if self.result["same_kernels"]:
+            return "A tie: both sides ran the same native kernels."
+        if not self.quick:
+            return f"{self._claim(self.stage_races[-1])} on the whole clip."
+        denoiser, decode = self.call_races
+        if denoiser.winner is None and decode.winner is None:
+            return f"{self._claim(denoiser)} on the denoiser and on the decode."
+        if denoiser.winner == decode.winner:
+            return f"{self._claim(denoiser)} on the denoiser, and {decode.margin:.2f}× faster on the decode."
+        return f"{self._claim(denoiser)} on the denoiser. {self._claim(decode)} on the decode."
+
+    def _claim(self, race: Race) -> str:
+        if race.winner is None:
+            return f"{self.titles[0]} and {self.titles[1]} tie"
+        return f"{self.titles[race.winner]} is {race.margin:.2f}× faster than {self.titles[1 - race.winner]}"
+
+    @property
+    def op_races(self) -> list[OpRace]:
+        """In one denoiser call and one decode. With the last row, each side adds up to that pass."""
+        rows = [run.op_times() for run in self.runs]
+        times = [ms_by_op(side_rows) for side_rows in rows]
+        ops = sorted(times[0] | times[1], key=lambda op: -max(side.get(op, 0) for side in times))
+
+        def race(op: str) -> OpRace:
+            left, right = ([row.family for row in side_rows if row.op == op] for side_rows in rows)
+            return OpRace(op, (left, right), (times[0].get(op) or None, times[1].get(op) or None))
+
+        return [*map(race, ops), OpRace(OUTSIDE, ([], []), (self.runs[0].outside_ms, self.runs[1].outside_ms))]
+
+    @property
+    def kept_native(self) -> list[tuple[str, OpTime, int]]:
+        """(side's title, the op's calls on native, all its calls), for each side that prefers Triton."""
+        kept = []
+        for run in () if self.triton_absence else self.runs:
+            rows = run.op_times() if uses_triton(run.family) else []
+            for row in rows:
+                if row.family == "native":
+                    kept.append((run.title, row, sum(other.calls for other in rows if other.op == row.op)))
+        return kept
+
+    @property
+    def triton_absence(self) -> str | None:
+        return figures.triton_absence(self.result["machine"]) if any(map(uses_triton, self.names)) else None
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the reader must not miss."""
+        found = []
+        if self.triton_absence:
+            on_native = [run.title for run in self.runs if uses_triton(run.family) and not run.interpreted]
+            found.append(" ".join([self.triton_absence, *(f"{title} ran on native." for title in on_native)]))
+        for at, run in enumerate(self.runs):
+            if not any(total["family"] == "triton" for total in run.kernels):
+                continue
+            lost = [(race.title.lower(), race.margin) for race in self.main_races if race.winner == 1 - at]
+            lost += [
+                (race.op, race.margin)
+                for race in self.op_races
+                if race.winner == 1 - at and "triton" in race.families[at]
+            ]
+            if lost:
+                places = ", ".join(f"{what} ({margin:.2f}× slower)" for what, margin in lost)
+                found.append(f"{run.title} loses to {self.titles[1 - at]} on: {places}.")
+        found += [f"{error.title}: {error.against_fp32}" for error in self.differences if error.broken]
+        return found
+
+    @property
+    def remarks(self) -> list[str]:
+        found, tuned = [], self.result["tuned"]
+        if tuned and tuned["now"] and not self.triton_absence:
+            shapes, took = figures.counted(tuned["now"], "shape"), figures.seconds(tuned["seconds"])
+            found.append(f"The kernels were tuned first: {shapes} in {took}, which the times leave out.")
+        for side in self.sides:
+            if side["compile_s"] is not None:
+                took = figures.seconds(side["compile_s"])
+                found.append(
+                    f"torch.compile took {took} to compile, which the times leave out. A new size compiles again."
+                )
+            if side.get("clips", {}).get("repeatable") is False:
+                found.append(f"{side['title']} did not give the same frames each time it ran.")
+        if self.result["machine"]["device"]["gpu"]:
+            found.append(f"Weights: {self.result['placement']}. Peak VRAM includes them.")
+        return found + self.result["notes"]
+
+    @property
+    def method(self) -> str:
+        order = "A B, B A and so on"
+        return (
+            f"Both sides were warmed up, then ran in turn ({order}) with the recorder off. Each time is a median, by "
+            "the wall clock. A gap within the noise, which is both sides' spread and at least 2%, is called a tie."
+        )
+
+    @property
+    def differences(self) -> list[Difference]:
+        call, latent, whole = (self.result["errors"][name] for name in ("one_call", "same_latent", "whole_run"))
+        return [
+            Difference(
+                "One call",
+                f"{figures.error(call['relative'])} apart" if call["relative"] else "Identical",
+                "The same input through the denoiser once. This is the kernels' own rounding, and the figure to judge "
+                "them by.",
+                *self._against_fp32(call["fp32"]),
+            ),
+            Difference(
+                "The same latent, decoded",
+                _decibels(latent),
+                f"One result turned into pictures by both sides. {_visibility(latent)}",
+                *self._against_fp32(latent["fp32"]),
+            ),
+            Difference(
+                "The whole run",
+                _decibels(whole) if whole else "Not run",
+                _drift(whole) if whole else "Quick mode makes no clips. Run a full comparison to see this one.",
+            ),
+        ]
+
+    def _against_fp32(self, measured: dict[str, Any] | None) -> tuple[str, bool]:
+        if measured is None:
+            return "Not checked against fp32, which did not fit in memory.", False
+        errors, limit = measured["errors"], measured["limit"]
+        titles = dict(zip(self.names, self.titles, strict=True))
+        listed = ", ".join(
+            f"{title} {figures.error(errors[name])}" for name, title in ({"stock": "stock"} | titles).items()
+        )
+        over = [title for name, title in titles.items() if errors[name] > limit]
+        ruling = f"{' and '.join(over)} {'is' if len(over) == 1 else 'are'} over" if over else "Both are within"
+        frames = figures.counted(measured["frames"], "frame")
+        return f"Error against fp32, on {frames}: {listed}. {ruling} the limit of {figures.error(limit)}.", bool(over)
+
+
+def _race(title: str, verdict: dict[str, Any], runs: int, peaks: list[int | None]) -> Race:
+    winner = POSITIONS.index(verdict["winner"]) if verdict["winner"] else None
+    return Race(title, (verdict["left_s"], verdict["right_s"]), winner, verdict["noise"], runs, (peaks[0], peaks[1]))
+
+
+def _decibels(difference: dict[str, Any]) -> str:
+    return "Identical" if difference["psnr_db"] is None else f"{difference['psnr_db']:.1f} dB PSNR"
+
+
+def _visibility(difference: dict[str, Any]) -> str:
+    if difference["psnr_db"] is None:
+        return "Every pixel is the same."
+    size = f"Pixels differ by about {difference['rms_levels']:.2g} of 255 levels"
+    if difference["psnr_db"] >= UNSEEN_DB:
+        return f"{size}. Above {UNSEEN_DB} dB the eye cannot tell."
+    return f"{size}. Below {UNSEEN_DB} dB that may be visible."
+
+
+def _drift(difference: dict[str, Any]) -> str:
+    if difference["psnr_db"] is None:
+        return "Both sides made the same frames, bit for bit."
+    return (
+        "The two finished clips. Each step builds on the last one's rounding, so details drift apart: to about 19 dB "
+        "over 50 steps. A low figure here means a different take, not a worse one."
+    )

@@ -1,0 +1,58 @@
+"""A bench job's result as one row per case, native beside Triton."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from wgpui.panel import figures
+from wgpui.panel.results import Result
+from wgpui.panel.verdict import LEAST_NOISE
+from wgpui.report import NO_FIGURE
+
+CUT_DOWN = "A case is cut down where it would not fit the device; its rates are for what was timed."
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    case: str
+    rows: dict[str, dict[str, Any]]  # by family
+
+    def ms(self, family: str) -> float | None:
+        return self.rows[family]["ms"]
+
+    @property
+    def fastest(self) -> dict[str, Any] | None:
+        return min((row for row in self.rows.values() if row["ms"]), key=lambda row: row["ms"], default=None)
+
+    @property
+    def outcome(self) -> str:
+        native, triton = self.ms("native"), self.ms("triton")
+        if not (native and triton):
+            return NO_FIGURE
+        ratio = max(native, triton) / min(native, triton)
+        return "a tie" if ratio - 1 <= LEAST_NOISE else f"{ratio:.2f}× {'faster' if triton < native else 'slower'}"
+
+    @property
+    def rates(self) -> tuple[str, str]:
+        """The faster family's TFLOP/s and GB/s."""
+        if (row := self.fastest) is None:
+            return NO_FIGURE, NO_FIGURE
+        return figures.digits(row["flops"] / row["ms"] / 1e9), figures.digits(row["bytes"] / row["ms"] / 1e6)
+
+
+def cases_of(result: Result) -> list[Case]:
+    cases: dict[tuple[str, str], Case] = {}
+    for row in result["rows"]:
+        cases.setdefault((row["op"], row["case"]), Case(row["op"], row["case"], {})).rows[row["family"]] = row
+    return list(cases.values())
+
+
+def remarks(result: Result) -> list[str]:
+    """Why any time is missing."""
+    absence = figures.triton_absence(result["machine"])
+    missing = [
+        f"{row['op']}, {row['case']}, on {row['family']}: {row['reason']}."
+        for row in result["rows"]
+        if row["reason"] and not (absence and row["family"] == "triton")
+    ]
+    return [absence, *missing] if absence else missing

@@ -1,0 +1,95 @@
+"""Measurements as text, to the three digits that a comparison needs."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from wgpui import units
+from wgpui.jobs.job import stage_title
+from wgpui.report import NO_FIGURE
+
+PART_TITLES = {"denoiser": "One denoiser call", "decode": "Decode", "denoise": "Denoising", "total": "Whole clip"}
+FAMILY_TITLES = {"auto": "Auto", "triton": "Triton", "native": "Native", "stock": "Stock"}
+
+
+def digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return NO_FIGURE
+    if value >= 100:
+        return units.duration(value)
+    if value >= 0.9995:
+        return f"{digits(value)} s"
+    return f"{digits(value * 1e3)} ms" if value >= 0.9995e-3 else f"{digits(value * 1e6)} µs"
+
+
+def ms(value: float | None) -> str:
+    return seconds(None if value is None else value / 1e3)
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return NO_FIGURE
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def error(relative: float | None) -> str:
+    """Relative L2. One too small to be a readable percentage is given as a plain number."""
+    if relative is None:
+        return NO_FIGURE
+    return "0" if relative == 0 else f"{100 * relative:#.3g}%" if 1e-4 <= relative < 0.99 else f"{relative:.1e}"
+
+
+def speed_up(before: float | None, after: float | None) -> str:
+    return f"{before / after:.2f}×" if before and after else NO_FIGURE
+
+
+def memory(size: float | None) -> str:
+    return NO_FIGURE if size is None else units.memory_size(size)
+
+
+def moment(unix_time: float) -> str:
+    return time.strftime("%d %b %H:%M:%S", time.localtime(unix_time))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def part_title(stage: str) -> str:
+    return PART_TITLES.get(stage) or stage_title(stage)
+
+
+def family_title(family: str) -> str:
+    return FAMILY_TITLES.get(family, family)
+
+
+def launch(config: Mapping[str, int] | None) -> str:
+    return " ".join(f"{name}={value}" for name, value in config.items()) if config else ""
+
+
+def clip_size(request: Mapping[str, Any]) -> str:
+    return f"{request['width']}×{request['height']}, {counted(request['frames'], 'frame')}"
+
+
+def versions(device: Mapping[str, Any]) -> list[tuple[str, str]]:
+    cudnn = device["cudnn"] and f"{device['cudnn'] // 10000}.{device['cudnn'] // 100 % 100}"
+    found = {"PyTorch": device["torch"], "Triton": device["triton"], "CUDA": device["cuda"], "cuDNN": cudnn}
+    return [(name, version) for name, version in (found | {"Python": device["python"]}).items() if version]
+
+
+def machine_line(device: Mapping[str, Any]) -> str:
+    return " · ".join([device["name"], *(f"{name} {version}" for name, version in versions(device)[:-1])])
+
+
+def triton_absence(machine: Mapping[str, Any]) -> str | None:
+    """Why this machine had no Triton speeds to show."""
+    triton = next(family for family in machine["families"] if family["name"] == "triton")
+    if triton["interpreted"]:
+        return "Triton was only emulated (TRITON_INTERPRET is set), so none of its times are shown."
+    return (
+        None if triton["available"] else f"Triton was unavailable ({triton['reason']}). {triton['fix'] or ''}".strip()
+    )

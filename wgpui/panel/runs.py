@@ -1,0 +1,107 @@
+"""Any finished job as recorded runs, and a run as one row per op."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from wgpui.jobs import Job, State
+from wgpui.panel import figures
+from wgpui.panel.results import result_of
+
+RECORDED_KINDS = ("generate", "tune", "compare")
+UNRECORDED_STAGES = ("load", "save")
+OUTSIDE = "outside the dispatch"
+
+
+@dataclass
+class OpTime:
+    """One op on one family. `ms` is None where the interpreter ran."""
+
+    op: str
+    family: str
+    calls: int = 0
+    ms: float | None = None
+    flops: int = 0
+    bytes: int = 0
+    reasons: list[str] = field(default_factory=list)
+
+    @property
+    def why(self) -> str:
+        """Reasons that differ only in their figures are given once."""
+        alike = defaultdict(list)
+        for reason in self.reasons:
+            alike[reason.partition(" (")[0]].append(reason)
+        return "; ".join(
+            same[0] if len(same) == 1 else f"{start} ({len(same)} shapes)" for start, same in alike.items()
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    title: str
+    family: str  # or, in a comparison, the side
+    device: dict[str, Any]
+    recording: str
+    stage_seconds: dict[str, float]
+    peak_vram: dict[str, int]
+    kernels: list[dict[str, Any]]  # the recorder's totals
+    interpreted: bool
+
+    @property
+    def ms(self) -> float | None:
+        return None if self.interpreted else 1e3 * sum(self.stage_seconds.values())
+
+    @property
+    def outside_ms(self) -> float | None:
+        """The rest of the run, so that the parts add up: other PyTorch calls, Python, and waiting."""
+        return None if self.ms is None else max(0, self.ms - sum(total["ms"] for total in self.kernels))
+
+    def share(self, ms: float | None) -> float | None:
+        return ms / self.ms if ms is not None and self.ms else None
+
+    def op_times(self, stage: str | None = None) -> list[OpTime]:
+        """The slowest op first, with its families together."""
+        rows: dict[tuple[str, str], OpTime] = {}
+        for total in self.kernels:
+            if stage not in (None, total["stage"]):
+                continue
+            row = rows.setdefault((total["op"], total["family"]), OpTime(total["op"], total["family"]))
+            row.calls += total["calls"]
+            row.flops += total["flops"]
+            row.bytes += total["bytes"]
+            row.ms = None if self.interpreted else (row.ms or 0) + total["ms"]
+            if total["reason"] and total["reason"] not in row.reasons:
+                row.reasons.append(total["reason"])
+        per_op = ms_by_op(rows.values())
+        return sorted(rows.values(), key=lambda row: (-per_op[row.op], row.op, -(row.ms or 0)))
+
+
+def ms_by_op(rows: Iterable[OpTime]) -> dict[str, float]:
+    summed: dict[str, float] = defaultdict(float)
+    for row in rows:
+        summed[row.op] += row.ms or 0
+    return dict(summed)
+
+
+def runs_of(job: Job) -> list[Run]:
+    if job.state is not State.DONE or job.kind not in RECORDED_KINDS:
+        return []
+    result = result_of(job)
+    if job.kind == "generate":
+        stages = {stage: spent for stage, spent in result["stage_seconds"].items() if stage not in UNRECORDED_STAGES}
+        stored = {name: result[name] for name in ("device", "recording", "peak_vram", "kernels", "interpreted")}
+        return [Run(figures.family_title(job.policy.family), job.policy.family, stage_seconds=stages, **stored)]
+    device = result["machine"]["device"]
+    if job.kind == "tune":
+        return [Run("Tuned", "auto", device, **result["run"])]
+    return [Run(side["title"], side["name"], device, **side["run"]) for side in result["sides"].values()]
+
+
+def share_of_limit(row: OpTime, limits: dict[str, float] | None) -> tuple[float, str] | None:
+    """How close an op came to the device's limit, and which limit binds it."""
+    if not (limits and row.ms):
+        return None
+    least_ms = {"compute": row.flops / limits["tflops"] / 1e9, "memory": row.bytes / limits["gb_per_s"] / 1e6}
+    binding = max(least_ms, key=lambda name: least_ms[name])
+    return least_ms[binding] / row.ms, binding

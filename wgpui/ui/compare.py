@@ -1,0 +1,120 @@
+"""The Compare page's form: one clip, and two sides."""
+
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui.compare import request as comparison
+from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES, uses_triton
+from wgpui.panel import figures
+from wgpui.ui import compare_result, markup, model_picker
+from wgpui.ui import kernels_widgets as widgets
+from wgpui.ui.generate import EXAMPLE_PROMPTS, parse_number
+from wgpui.ui.services import ACTION, QUIET, Services
+from wgpui.worker.status import read_status
+from wgpui_models.catalog import STARTER, resolve
+from wgpui_models.download import is_downloaded
+from wgpui_models.errors import Refusal
+from wgpui_models.request import Request
+
+NUMBERS = ("width", "height", "frames", "steps", "guidance", "seed")
+MODES = [("Full: make both clips", "full"), ("Quick: one denoiser call and one decode", "quick")]
+
+
+def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
+    widgets.lead(
+        "One prompt and one seed on two sets of kernels: which is faster on your card, and is the picture the same?"
+    )
+    form: dict[str, Any] = {}
+    with gr.Row(elem_classes="panel-columns", elem_id="compare-form"):
+        with gr.Column(min_width=340):
+            form["model"] = model_picker.build(services).name
+            form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", max_lines=6)
+            form["image"] = gr.File(label="Start image", height=120, visible=False)
+            with gr.Accordion("Size, length and sampling", open=False):
+                with gr.Row():
+                    form |= widgets.number_boxes(NUMBERS, form["model"])
+                rounds = list(range(1, comparison.MAX_ROUNDS + 1))
+                form["rounds"] = gr.Dropdown(
+                    rounds,
+                    value=comparison.DEFAULT_ROUNDS,
+                    label="Clips on each side",
+                    info="With two or more, the order alternates. One takes half as long.",
+                    filterable=False,
+                )
+        with gr.Column(min_width=340):
+            with gr.Row():
+                choices = [(side.title, name) for name, side in SIDES.items()]
+                for position, default in (("left", DEFAULT_LEFT), ("right", DEFAULT_RIGHT)):
+                    label, info = f"{position.capitalize()} side", SIDES[default].summary
+                    form[position] = gr.Dropdown(choices, value=default, label=label, info=info, filterable=False)
+                    form[position].change(_explain, form[position], form[position], **QUIET)
+            form["mode"] = gr.Radio(MODES, value="full", label="Mode", show_label=False)
+            preview = widgets.section(elem_id="compare-plan")
+            start = gr.Button("Compare", variant="primary", size="lg", elem_id="compare")
+    compare_result.build(services, tab)
+    inputs, restored = list(form.values()), gr.State(False)
+
+    def plan(values: tuple[Any, ...]) -> comparison.Comparison:
+        typed = dict(zip(form, values, strict=True))
+        numbers: dict[str, Any] = {name: parse_number(name, typed[name]) for name in NUMBERS}
+        request = Request(typed["model"], typed["prompt"], image=typed["image"], **numbers)
+        return comparison.plan(request, typed["left"], typed["right"], typed["mode"] == "quick", typed["rounds"])
+
+    def show_plan(*values: Any) -> Markup:
+        try:
+            return _describe(services, plan(values))
+        except Refusal as refusal:
+            return markup.notice(refusal, "warning")
+
+    def submit(*values: Any) -> None:
+        with markup.refusals_shown():
+            planned = plan(values)
+            if not is_downloaded(spec := planned.clip.spec):
+                raise Refusal(f"{spec.title} is not downloaded yet. Use the Download button under the model.")
+            comparison.submit(services.store, planned)
+
+    def restore_last_request(done: bool) -> tuple[Any, ...]:
+        for job in [] if done else services.store.recent("compare", "generate", limit=1):
+            return job.request["request"]["model"], job.request["request"]["prompt"] or gr.skip(), True
+        return gr.skip(), gr.skip(), True
+
+    form["model"].change(_adapt_to_model, [form["model"], form["prompt"]], [form["prompt"], form["image"]], **QUIET)
+    gr.on([tab.select, *(field.change for field in inputs)], show_plan, inputs, preview, **widgets.LATEST)
+    start.click(submit, inputs, None, **ACTION)
+    tab.select(restore_last_request, restored, [form["model"], form["prompt"], restored], **QUIET)
+
+
+def _explain(side: str) -> dict[str, Any]:
+    return gr.update(info=SIDES[side].summary)
+
+
+def _adapt_to_model(model: str, prompt: str) -> tuple[Any, Any]:
+    try:
+        spec = resolve(model)
+    except Refusal:  # the model's card names the cause
+        return gr.skip(), gr.skip()
+    image = gr.update(visible=False, value=None)
+    if spec.start_image != "refused":
+        image = gr.update(visible=True, label=f"Start image ({spec.start_image})")
+    return spec.defaults.example_prompt if prompt in EXAMPLE_PROMPTS else gr.skip(), image
+
+
+def _describe(services: Services, planned: comparison.Comparison) -> Markup:
+    clip, sides = planned.clip, (planned.left, planned.right)
+    work = (
+        "no clips"
+        if planned.quick
+        else f"{clip.request.steps} steps · {figures.counted(planned.rounds, 'clip')} a side"
+    )
+    notes, status = list(clip.notes), read_status(services.home)
+    if any(map(uses_triton, sides)):
+        if status and status.triton_notice("triton"):
+            notes.append("Triton has no speeds to show on this machine. Try Stock diffusers against Native.")
+        else:
+            work += " · tunes first, if need be"
+    if "compile" in sides:
+        notes.append("torch.compile takes a minute or more to compile. That time is shown apart.")
+    text = Markup('<p class="plan"><strong>{}</strong> · {}</p>').format(clip.shape, work)
+    return text + markup.join(markup.notice(note, "warning") for note in notes)

@@ -1,0 +1,61 @@
+"""The Kernels page's benchmark: any op on its declared cases, whether a model calls it or not."""
+
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+import wgpui_kernels as kernels
+from wgpui.jobs import Job
+from wgpui.panel import bench_summary, exports, history, html, requests
+from wgpui.ui import kernels_widgets as widgets
+from wgpui.ui import markup, plots
+from wgpui.ui.services import ACTION, Services
+from wgpui_models.errors import Refusal
+
+EVERY_OP = "(all)"
+
+
+def build(services: Services, tab: gr.Tab) -> None:
+    store = services.store
+    widgets.heading(
+        "Benchmark",
+        "Times an op alone, at the sizes of real models, from a cold cache. Each output is checked before it is timed.",
+    )
+
+    def latest() -> Job | None:
+        return next(iter(history.readable(store, "bench", state=None)), None)
+
+    def shown() -> Job:
+        if job := latest():
+            return job
+        raise Refusal("There is no benchmark to export yet.")
+
+    def as_csv() -> Path:
+        return exports.bench_csv(services.home, shown())
+
+    def as_json() -> Path:
+        return exports.job_json(services.home, shown())
+
+    with gr.Row(elem_classes="job-list", elem_id="bench-controls"):
+        ops = [("Every op", EVERY_OP), *kernels.declared_ops()]
+        op = gr.Dropdown(ops, value=EVERY_OP, label="Op to benchmark", container=False, filterable=False, min_width=220)
+        start = gr.Button("Benchmark", variant="primary", size="md", scale=0, min_width=150, elem_id="bench")
+        widgets.download_button(services, "Export CSV", as_csv)
+        widgets.download_button(services, "Export JSON", as_json)
+    ended = widgets.job_watch(services, "bench", ["bench"])
+    table, plot = widgets.section(elem_id="bench-result"), widgets.plot("bench-plot")
+
+    def submit(name: str) -> None:
+        with markup.refusals_shown():
+            requests.submit_bench(store, [] if name == EVERY_OP else [name])
+
+    def show() -> tuple[Any, ...]:
+        if (job := latest()) is None:
+            return "", widgets.drawn(None)
+        cases, remarks = bench_summary.cases_of(job.result), bench_summary.remarks(job.result)
+        rows = html.render("bench", job=job, cases=cases, remarks=remarks, cut_down=bench_summary.CUT_DOWN)
+        return rows, widgets.drawn(plots.benchmark(cases))
+
+    start.click(submit, op, None, **ACTION)
+    gr.on([tab.select, ended.change], show, None, [table, plot], **widgets.LATEST)

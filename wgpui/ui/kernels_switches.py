@@ -1,0 +1,104 @@
+"""The top of the Kernels page: this machine, and the kernel policy of the next job."""
+
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+import wgpui_kernels as kernels
+from wgpui.panel import figures, history, html, requests
+from wgpui.settings import Policy, load_policy, save_policy
+from wgpui.ui import kernels_widgets as widgets
+from wgpui.ui import markup
+from wgpui.ui.services import ACTION, QUIET, Services
+from wgpui.worker.status import read_status
+from wgpui_models.errors import Refusal
+
+NO_OVERRIDE = "follow"
+POLL_SECONDS = 1
+
+
+def build(services: Services, tab: gr.Tab) -> None:
+    with gr.Row(elem_classes="panel-columns"):
+        with gr.Column(min_width=340):
+            _machine(services, tab)
+        with gr.Column(min_width=340):
+            _switches(services, tab)
+
+
+def _machine(services: Services, tab: gr.Tab) -> None:
+    store = services.store
+    card, shown = widgets.section(elem_id="machine"), gr.State("")
+    with gr.Row():
+        again = gr.Button("Measure the limits again", size="sm", scale=0, min_width=190)
+    widgets.job_watch(services, "limits", ["limits"])
+
+    def refresh(old: str) -> tuple[Any, str]:
+        status = read_status(services.home)
+        limits = history.latest_limits(store, status.device, "limits") if status else None
+        new = html.render("machine", status=status, limits=limits)
+        return gr.skip() if new == old else new, new
+
+    def measure() -> None:
+        if not any(job.kind == "limits" for job in store.active()):
+            requests.submit_limits(store)
+
+    def measure_if_unknown() -> None:
+        status = read_status(services.home)
+        if not (status and history.latest_limits(store, status.device, "limits")):
+            measure()
+
+    gr.on([tab.select, gr.Timer(POLL_SECONDS).tick], refresh, shown, [card, shown], **QUIET)
+    tab.select(measure_if_unknown, **QUIET)
+    again.click(measure, **QUIET)
+
+
+def _switches(services: Services, tab: gr.Tab) -> None:
+    families = [(figures.family_title(name), name) for name in kernels.FAMILIES]
+    family = gr.Radio(
+        families,
+        label="Kernel family",
+        info="Takes effect on the next job, with no reload. Auto is right for almost everyone.",
+        elem_id="family",
+    )
+    precision = gr.Radio(
+        [(name.capitalize(), name) for name in kernels.PRECISIONS],
+        label="Precision",
+        info="Exact changes nothing but rounding and the order of sums.",
+    )
+    for_one_op = [("As the family", NO_OVERRIDE), *(choice for choice in families if choice[1] != "stock")]
+    with gr.Accordion("Override one op", open=False, elem_id="overrides"), gr.Row():
+        overrides = {
+            op: gr.Dropdown(for_one_op, value=NO_OVERRIDE, label=op, min_width=160, filterable=False)
+            for op in kernels.declared_ops()
+        }
+    in_force = widgets.section(elem_id="policy")
+    controls = [family, precision, *overrides.values()]
+
+    def show() -> list[Any]:
+        try:
+            policy = load_policy(services.home)
+        except Refusal as refusal:
+            return [*(gr.skip() for _ in controls), markup.notice(refusal, "error")]
+        chosen = [policy.overrides.get(op, NO_OVERRIDE) for op in overrides]
+        return [policy.family, policy.precision, *chosen, _describe(services, policy)]
+
+    def save(family_name: str | None, precision_name: str | None, *chosen: str) -> Markup:
+        changed = {op: name for op, name in zip(overrides, chosen, strict=True) if name != NO_OVERRIDE}
+        policy = Policy(family_name or Policy.family, precision_name or Policy.precision, changed)
+        with markup.refusals_shown():
+            save_policy(services.home, policy)
+        return _describe(services, policy)
+
+    tab.select(show, None, [*controls, in_force], **QUIET)
+    gr.on([control.input for control in controls], save, controls, in_force, trigger_mode="always_last", **ACTION)
+
+
+def _describe(services: Services, policy: Policy) -> Markup:
+    text = Markup('<p class="plan">The next video uses: <strong>{}</strong></p>').format(policy)
+    if policy.family == "stock" and policy.overrides:
+        return text + markup.notice("Stock never calls the dispatch, so the overrides do nothing.", "warning")
+    status = read_status(services.home)
+    if status and "triton" in (policy.family, *policy.overrides.values()) and (why := status.triton_notice("triton")):
+        return text + markup.notice(why, "warning")
+    return text

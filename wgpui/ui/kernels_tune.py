@@ -1,0 +1,116 @@
+"""The Tune page: one button, and what it gained."""
+
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui.generation import Plan
+from wgpui.panel import exports, history, html, requests
+from wgpui.panel.tune_summary import TIMING_TITLES, TuneSummary
+from wgpui.ui import kernels_stored, markup, model_picker, plots
+from wgpui.ui import kernels_widgets as widgets
+from wgpui.ui.generate import parse_number
+from wgpui.ui.services import ACTION, QUIET, Services
+from wgpui_models.download import is_downloaded
+from wgpui_models.errors import Refusal
+from wgpui_models.request import Request
+
+SIZE = ("width", "height", "frames")
+
+
+def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
+    widgets.lead(
+        "Each kernel can split its work in several ways, and the best one differs from card to card. Tuning tries "
+        "them all on your GPU, checks every answer, and keeps the fastest, or PyTorch's own where that wins. It needs "
+        "one denoiser call and a short decode, and no download."
+    )
+    _form(services, tab)
+    ended = widgets.job_watch(services, "tune", ["tune"])
+    _result(services, tab, ended)
+    kernels_stored.build(services, tab, ended)
+
+
+def _plan(model: str, *size: str) -> Plan:
+    numbers: dict[str, Any] = {name: parse_number(name, text) for name, text in zip(SIZE, size, strict=True)}
+    return requests.plan_probes(Request(model, **numbers))
+
+
+def _form(services: Services, tab: gr.Tab) -> None:
+    with gr.Row(elem_classes="panel-columns", elem_id="tune-form"):
+        with gr.Column(min_width=340):
+            picker = model_picker.build(services)
+        with gr.Column(min_width=340):
+            with gr.Row():
+                size = widgets.number_boxes(SIZE, picker.name)
+            preview = widgets.section(elem_id="tune-plan")
+            with gr.Row(elem_classes="watch-row"):
+                start = gr.Button("Tune", variant="primary", size="lg", elem_id="tune")
+                force = gr.Checkbox(label="Redo what is tuned already", container=False, scale=0, min_width=210)
+    inputs, restored = [picker.name, *size.values()], gr.State(False)
+
+    def show_plan(*values: str) -> Markup:
+        try:
+            planned = _plan(*values)
+        except Refusal as refusal:
+            return markup.notice(refusal, "warning")
+        return markup.join(map(markup.notice, planned.notes))
+
+    def submit(again: bool, *values: str) -> None:
+        with markup.refusals_shown():
+            planned = _plan(*values)
+            if not is_downloaded(planned.spec):
+                raise Refusal(f"{planned.spec.title} is not downloaded yet. Use the Download button under the model.")
+            requests.submit_tune(services.store, planned, again)
+
+    def restore_last_model(done: bool) -> tuple[Any, bool]:
+        jobs = [] if done else services.store.recent("tune", limit=1) or services.store.recent("generate", limit=1)
+        return jobs[0].request["request"]["model"] if jobs else gr.skip(), True
+
+    gr.on([field.change for field in inputs], show_plan, inputs, preview, **widgets.LATEST)
+    start.click(submit, [force, *inputs], None, **ACTION)
+    tab.select(restore_last_model, restored, [picker.name, restored], **QUIET)
+
+
+def _result(services: Services, tab: gr.Tab, ended: gr.Number) -> None:
+    store = services.store
+
+    def as_csv(job_id: str) -> Path:
+        return exports.tune_csv(services.home, store.get(int(job_id)))
+
+    def as_json(job_id: str) -> Path:
+        return exports.job_json(services.home, store.get(int(job_id)))
+
+    with gr.Row(elem_classes=["job-list", "ruled"], visible=False) as controls:
+        chosen = gr.Dropdown(
+            [], label="Tuning", container=False, filterable=False, elem_id="tune-choice", min_width=340
+        )
+        widgets.download_button(services, "Export CSV", as_csv, [chosen])
+        widgets.download_button(services, "Export JSON", as_json, [chosen])
+    verdict, plot = widgets.section(elem_id="tune-verdict"), widgets.plot("tune-plot")
+    tables, newest_seen = widgets.section(elem_id="tune-tables"), gr.State(None)
+
+    def list_jobs(job_id: str | None, seen: str | None) -> tuple[Any, ...]:
+        choices = [(history.label(job), str(job.id)) for job in history.readable(store, "tune", state=None)]
+        newest = choices[0][1] if choices else None
+        listed = widgets.job_list(choices, job_id if newest == seen else None)
+        return listed, newest, gr.update(visible=bool(choices)), *show(listed["value"])
+
+    def show(job_id: str | None) -> tuple[Any, ...]:
+        if job_id is None:
+            return "", widgets.drawn(None), ""
+        summary = TuneSummary(store.get(int(job_id)))
+        series = [
+            plots.times(title, family, [op.best_ms(family) for op in summary.ops])
+            for title, family in (("Native", "native"), ("Best Triton launch", "triton"))
+        ]
+        axis = "Time in one denoiser call and a short decode (ms)"
+        figure = plots.side_by_side("Native beside Triton, per op", axis, [op.op for op in summary.ops], series)
+        verdict = html.render("tune_verdict", s=summary, titles=TIMING_TITLES)
+        return verdict, widgets.drawn(figure), html.render("tune_tables", s=summary)
+
+    views = [verdict, plot, tables]
+    outputs = [chosen, newest_seen, controls, *views]
+    gr.on([tab.select, ended.change], list_jobs, [chosen, newest_seen], outputs, **widgets.LATEST)
+    chosen.input(show, chosen, views, **widgets.LATEST)

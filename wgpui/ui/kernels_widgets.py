@@ -1,0 +1,145 @@
+"""The controls that the Kernels, Tune and Compare pages share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui.jobs import Job, JobStore
+from wgpui.ui import markup
+from wgpui.ui.services import ACTION, QUIET, Services
+from wgpui_models.catalog import resolve
+from wgpui_models.errors import Refusal
+
+POLL_SECONDS = 0.5
+LATEST: dict[str, Any] = {**QUIET, "trigger_mode": "always_last"}  # for a redraw, which must not miss the last change
+SAVE_FILE = "(url) => { Object.assign(document.createElement('a'), { href: url, download: '' }).click(); }"
+
+
+def section(content: str = "", **options: Any) -> gr.HTML:
+    return gr.HTML(content, apply_default_css=False, **{"js_on_load": None, **options})
+
+
+def heading(title: str, explanation: str) -> None:
+    section(Markup('<div class="panel"><h2>{}</h2><p class="muted">{}</p></div>').format(title, explanation))
+
+
+def lead(text: str) -> None:
+    section(Markup('<div class="panel"><p class="lead">{}</p></div>').format(text))
+
+
+def plot(elem_id: str, **options: Any) -> gr.Plot:
+    return gr.Plot(show_label=False, visible=False, elem_id=elem_id, elem_classes="panel-plot", **options)
+
+
+def drawn(figure: object | None) -> dict[str, Any]:
+    """A plot with nothing to show takes no room."""
+    return gr.update(value=figure, visible=figure is not None)
+
+
+def download_button(
+    services: Services, label: str, write: Callable[..., Path], inputs: Sequence[Any] = ()
+) -> gr.Button:
+    """One click writes a file under the outputs folder, and has the browser save it."""
+    button, address = gr.Button(label, size="md", scale=0, min_width=150), gr.Textbox(visible="hidden")
+
+    def prepare(*values: Any) -> str:
+        with markup.refusals_shown():
+            return markup.output_url(services.home, services.home.relative(write(*values)))
+
+    button.click(prepare, list(inputs), address, **ACTION).success(None, address, None, js=SAVE_FILE)
+    return button
+
+
+def number_boxes(names: Sequence[str], model: gr.Textbox) -> dict[str, gr.Textbox]:
+    """Each is empty until the user types, and shows the model's default meanwhile."""
+
+    def defaults(chosen: str) -> list[str]:
+        spec = resolve(chosen)
+        return [f"{getattr(spec.defaults, name):g}" if name != "seed" else "random" for name in names]
+
+    def adapt(chosen: str) -> Any:
+        try:
+            return [gr.update(placeholder=default) for default in defaults(chosen)]
+        except Refusal:  # the model's card names the cause
+            return gr.skip()
+
+    boxes = {
+        name: gr.Textbox(label=name.capitalize(), placeholder=default, max_lines=1, min_width=100)
+        for name, default in zip(names, defaults(model.value), strict=True)
+    }
+    model.change(adapt, model, list(boxes.values()), **QUIET)
+    return boxes
+
+
+def job_list(choices: list[tuple[str, str]], chosen: str | None) -> dict[str, Any]:
+    """Keeps the choice if it is still on offer, and otherwise takes the first."""
+    values = [value for _, value in choices]
+    return gr.update(choices=choices, value=chosen if chosen in values else next(iter(values), None))
+
+
+@dataclass(frozen=True)
+class _View:
+    progress: str
+    active_job: int | None
+    outcome: str
+    last_finished: int | None
+
+
+def _nothing_to_say(job: Job) -> Markup:
+    return Markup()
+
+
+def job_watch(
+    services: Services, name: str, kinds: Sequence[str], success: Callable[[Job], Markup] = _nothing_to_say
+) -> gr.Number:
+    """Progress, Cancel and the cause of a failure, for these kinds of job. The field changes as each ends."""
+    with gr.Row(visible=False, elem_classes="watch-row") as row:
+        progress = section(scale=1, elem_id=f"{name}-progress")
+        cancel = gr.Button("Cancel", size="md", scale=0, min_width=100, elem_id=f"{name}-cancel")
+    outcome = section(visible=False, elem_id=f"{name}-outcome")
+    shown, last_finished = gr.State(None), gr.Number(visible="hidden")
+
+    def refresh(old: _View | None) -> dict[Any, Any]:
+        new = _current_view(services.store, kinds, success)
+        changes: dict[Any, Any] = {shown: new}
+        if old is None or new.progress != old.progress:
+            changes |= {progress: new.progress, row: gr.update(visible=bool(new.progress))}
+        if old is None or new.outcome != old.outcome:
+            changes[outcome] = gr.update(value=new.outcome, visible=bool(new.outcome))
+        return changes | {last_finished: new.last_finished}
+
+    def cancel_shown(view: _View | None) -> None:
+        if view and view.active_job is not None:
+            services.store.cancel(view.active_job)
+
+    gr.Timer(POLL_SECONDS).tick(refresh, shown, [row, progress, outcome, shown, last_finished], **QUIET)
+    cancel.click(cancel_shown, shown, None, **QUIET)
+    return last_finished
+
+
+def _current_view(store: JobStore, kinds: Sequence[str], success: Callable[[Job], Markup]) -> _View:
+    active = [job for job in store.active() if job.kind in kinds]
+    ended = next((job for job in store.recent(*kinds, limit=len(active) + 1) if not job.active), None)
+    outcome = "" if active or not ended else success(ended) if ended.result else markup.job_status(store, ended)
+    return _View(
+        progress=markup.job_status(store, active[0]) if active else "",
+        active_job=active[0].id if active else None,
+        outcome=markup.job_status(store, ended) if ended and ended.error and not active else outcome,
+        last_finished=ended.id if ended else None,
+    )
+
+
+def last_ended(services: Services) -> gr.Number:
+    """A hidden field that changes whenever any job ends."""
+    field = gr.Number(visible="hidden")
+
+    def newest() -> int | None:
+        store = services.store
+        return next((job.id for job in store.recent(limit=len(store.active()) + 1) if not job.active), None)
+
+    gr.Timer(2 * POLL_SECONDS).tick(newest, None, field, **QUIET)
+    return field
