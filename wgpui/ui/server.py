@@ -57,7 +57,7 @@ def serve(home: Home, port: int | None, open_browser: bool) -> None:
         os.environ["GRADIO_TEMP_DIR"] = uploads
         os.environ["GRADIO_EXAMPLES_CACHE"] = uploads
         supervisor = Supervisor(store)
-        url = _launch(build_app(Services(store, supervisor)), home, port)
+        url = launch(build_app(Services(store, supervisor)), home, port)
         adopt_orphans(store)
         with supervisor:
             print(f"wgpui is at {url} (Ctrl-C stops it). Videos are saved in {home.outputs}", flush=True)
@@ -67,7 +67,7 @@ def serve(home: Home, port: int | None, open_browser: bool) -> None:
                 time.sleep(1)
 
 
-def _launch(app: gr.Blocks, home: Home, port: int | None) -> str:
+def launch(app: gr.Blocks, home: Home, port: int | None) -> str:
     home.outputs.mkdir(exist_ok=True)
     # The host check keeps out a web site whose own name has been pointed at 127.0.0.1.
     guards = [Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"]), Middleware(NoRelay)]
