@@ -129,7 +129,7 @@ class Supervisor:
 
 def describe_exit(code: int) -> str:
     if code == -9:
-        return "was killed (SIGKILL), which is what the system does when it runs out of RAM"
+        return "was killed, perhaps by the system for lack of RAM"
     if -code in list(signal.Signals):
-        return f"crashed ({signal.Signals(-code).name})"
+        return f"crashed with {signal.Signals(-code).name}"
     return f"stopped with exit code {code}"
