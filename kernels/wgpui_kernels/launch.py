@@ -14,6 +14,7 @@ import torch
 from wgpui_kernels import recorder
 
 MAX_COMPILE_THREADS = 16
+OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns that its default will change
 
 
 class Launch(NamedTuple):
@@ -24,7 +25,7 @@ class Launch(NamedTuple):
 
     def __call__(self) -> None:
         started = time.time()
-        _note_unforeseen(self.kernel[(self.programs,)](*self.args, **self.constants), started)
+        _note_unforeseen(self.kernel[(self.programs,)](*self.args, **OPTIONS, **self.constants), started)
 
     def binary(self) -> Any:
         """The binary for exactly these arguments, which is normally compiled already. The interpreter has none."""
@@ -38,7 +39,7 @@ class Launch(NamedTuple):
         return self._replace(args=tuple(_stand_in(arg) for arg in self.args))
 
     def compile(self) -> Any:
-        return self.kernel.warmup(*self.args, grid=(1,), **self.constants)
+        return self.kernel.warmup(*self.args, grid=(1,), **OPTIONS, **self.constants)
 
     def identity(self) -> Hashable:
         """Equal for launches that share a binary."""

@@ -53,12 +53,32 @@ def _readable(tensor: Tensor, unit: int) -> Tensor:
     )
 
 
+def _hopper_launches(config: Config, out: Tensor, sources: list[Tensor], scale: float) -> list[Launch]:
+    # Gluon is experimental: only its own launches depend on it.
+    from wgpui_kernels.ops.attention.hopper_kernel import BLOCK_N, hopper_attention
+    from wgpui_kernels.ops.hopper import GROUP_ROWS, swizzled_descriptor
+
+    (batch, queries, heads, head_dim), (_, keys, key_heads, _) = out.shape, sources[1].shape
+    descriptors = [
+        swizzled_descriptor(tensor.transpose(1, 2), [1, 1, tokens.value, head_dim])
+        for tensor, tokens in zip((*sources, out), (GROUP_ROWS, BLOCK_N, BLOCK_N, GROUP_ROWS), strict=True)
+    ]
+    args = (*descriptors, out, queries, keys, heads, heads // key_heads, scale * math.log2(math.e))
+    passes = [{"FIXED": config["FIXED"], "MMA_SUM": config["MMA_SUM"], "HOLD_QUERY": config["HOLD_QUERY"], "REPAIR": 0}]
+    if config["FIXED"]:
+        passes.append({"FIXED": 0, "MMA_SUM": 0, "HOLD_QUERY": 1, "REPAIR": 1})
+    programs = batch * heads * ceil_div(queries, 2 * GROUP_ROWS.value)
+    return [Launch(hopper_attention, programs, args, constants) for constants in passes]
+
+
 def prepare(
     config: Config, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float
 ) -> tuple[Tensor, list[Launch]]:
     (batch, queries, heads, head_dim), keys = q.shape, k.shape[1]
     out, unit = empty_dense(q), stride_unit(head_dim)
     sources: list[Any] = [_readable(tensor, unit) for tensor in (q, k, v)]
+    if config.get("GLUON"):
+        return out, _hopper_launches(config, out, sources, scale)
     strides = [stride // unit for source in sources for stride in source.stride()[:3]]
     if config["DESCRIPTORS"]:
         tiles = ("BLOCK_M", "BLOCK_D"), ("BLOCK_N", "BLOCK_D"), ("BLOCK_N", "BLOCK_V")

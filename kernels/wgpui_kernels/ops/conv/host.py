@@ -65,6 +65,11 @@ def prepare(
     phases, c_out, taps_t, taps_h, taps_w, c_in = filters.shape
     frames, height, width = output_size(x, filters, padding, stride, upsample)
     out, up = x.new_empty(len(x), frames, height, width, c_out), 2 if upsample else 1
+    if config.get("GLUON"):
+        from wgpui_kernels.ops.conv import hopper_host  # Gluon is experimental: only its own launches depend on it
+
+        assert bias is not None
+        return out, hopper_host.launches(config, out, x, filters, bias, history, residual, padding, relu)
     constants = {
         "C_IN": c_in,
         "C_OUT": c_out,

@@ -1,0 +1,213 @@
+"""Unmasked flash attention for sm_90: each tile's softmax runs while the tensor cores work on the tile before.
+
+A softmax may subtract any reference from its scores; the running maximum only serves to keep the weights in range.
+bf16 has the range of fp32, so with FIXED the reference is taken once, from a sample of the keys, which removes a third
+of the arithmetic between the two products. Rows that overflow all the same come out as NaN, and a second launch, with
+REPAIR, computes their tiles again with the running maximum.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from wgpui_kernels.ops.hopper import (
+    COPIER_REGISTERS,
+    GROUP_REGISTERS,
+    GROUP_ROWS,
+    accumulator_layout,
+    arrived,
+    claim,
+    load_tile,
+    matrix,
+    new_ring,
+    new_tiles,
+    release,
+    store_tile,
+)
+
+BLOCK_N = gl.constexpr(128)
+SLOTS = gl.constexpr(3)
+# The sample's largest weight is 2⁻⁶⁴: far above underflow, and scores may pass it by 164 ln 2 before a row is redone.
+HEADROOM, LARGEST_SUM = gl.constexpr(64.0), gl.constexpr(2.0**100)
+
+
+@gluon.jit
+def _copy(
+    source: gl.tensor, tiles: gl.tensor, ring: gl.tuple, turn: gl.tensor, place: gl.tuple, block: gl.tensor
+) -> None:
+    slot, barrier = claim(ring, turn, source.block_type.nbytes)
+    load_tile(source, [place[0], place[1], block * BLOCK_N, 0], barrier, tiles.index(slot))
+
+
+@gluon.jit
+def _copy_keys_and_values(
+    k: gl.tensor,
+    v: gl.tensor,
+    shared: gl.tuple,
+    place: gl.tuple,
+    blocks: gl.tensor,
+    sample: gl.tensor,
+    FIXED: gl.constexpr,
+) -> None:
+    """From the last block to the first, so that the only ragged one is outside the loop."""
+    _, _, k_tiles, k_ring, v_tiles, v_ring, _ = shared
+    if FIXED:
+        _copy(k, k_tiles, k_ring, 0, place, sample)
+    _copy(k, k_tiles, k_ring, FIXED, place, blocks - 1)
+    for turn in range(1, blocks):
+        _copy(k, k_tiles, k_ring, turn + FIXED, place, blocks - 1 - turn)
+        _copy(v, v_tiles, v_ring, turn - 1, place, blocks - turn)
+    _copy(v, v_tiles, v_ring, blocks - 1, place, 0)
+
+
+@gluon.jit
+def _masked_scores(
+    query: gl.tensor, tiles: gl.tensor, ring: gl.tuple, turn: gl.tensor, keys_left: gl.tensor
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = accumulator_layout(BLOCK_N)
+    slot = arrived(ring, turn)
+    unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, LAYOUT)
+    scores = warpgroup_mma(query, matrix(tiles, slot).permute((1, 0)), unused, use_acc=False)
+    release(ring, slot)
+    return gl.where((gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT)) < keys_left)[None, :], scores, -float("inf"))
+
+
+@gluon.jit
+def _rows_of(values: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout))[:, None]
+
+
+@gluon.jit
+def _attend(
+    out: gl.tensor,
+    shared: gl.tuple,
+    place: gl.tuple,
+    keys: gl.tensor,
+    sample: gl.tensor,
+    scale: gl.tensor,
+    GROUP: gl.constexpr,
+    FIXED: gl.constexpr,
+    MMA_SUM: gl.constexpr,
+    HOLD_QUERY: gl.constexpr,
+) -> None:
+    q_tiles, q_ring, k_tiles, k_ring, v_tiles, v_ring, ones = shared
+    HEAD_DIM: gl.constexpr = q_tiles.shape[4]
+    SCORES: gl.constexpr = accumulator_layout(BLOCK_N)
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(HEAD_DIM), 2)
+    blocks = gl.cdiv(keys, BLOCK_N)
+
+    arrived(q_ring, 0)
+    query = matrix(q_tiles, GROUP)
+    if HOLD_QUERY:
+        query = query.load(gl.DotOperandLayout(0, SCORES, 2))
+    if FIXED:
+        peak = gl.max(_masked_scores(query, k_tiles, k_ring, 0, keys - sample * BLOCK_N), 1)
+    scores = _masked_scores(query, k_tiles, k_ring, FIXED, keys - (blocks - 1) * BLOCK_N)
+    peak = gl.maximum(peak, gl.max(scores, 1)) * scale + HEADROOM if FIXED else gl.max(scores, 1) * scale
+    weights = gl.exp2(scores * scale - peak[:, None])
+    # The tensor cores sum the weights as they were rounded, so that a dominant one's rounding cancels.
+    sums = gl.zeros([GROUP_ROWS, 8], gl.float32, accumulator_layout(8))
+    if not MMA_SUM:
+        weight_sum = gl.sum(weights, 1)
+    total = gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, accumulator_layout(HEAD_DIM))
+    rounded = gl.convert_layout(weights.to(q_tiles.dtype), WEIGHTS)
+    unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, SCORES)
+    v_slot = arrived(v_ring, 0)
+
+    for turn in range(1, blocks):
+        k_slot = arrived(k_ring, turn + FIXED)
+        next_scores = warpgroup_mma(
+            query, matrix(k_tiles, k_slot).permute((1, 0)), unused, use_acc=False, is_async=True
+        )
+        next_total = warpgroup_mma(rounded, matrix(v_tiles, v_slot), total, is_async=True)
+        if MMA_SUM:
+            next_sums = warpgroup_mma(rounded, ones.permute((1, 0)), sums, is_async=True)
+        scores = warpgroup_mma_wait(1 + MMA_SUM, deps=[next_scores])
+        release(k_ring, k_slot)
+        if not FIXED:
+            new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+            fade, peak = gl.exp2(peak - new_peak), new_peak
+            if not MMA_SUM:
+                weight_sum *= fade
+        weights = gl.exp2(scores * scale - peak[:, None])
+        if not MMA_SUM:
+            weight_sum += gl.sum(weights, 1)
+        # This wait is a branch, which stops ptxas from moving the softmax below the wait that follows.
+        next_v_slot = arrived(v_ring, turn)
+        if MMA_SUM:
+            total, sums, weights = warpgroup_mma_wait(0, deps=[next_total, next_sums, weights])
+        else:
+            total, weights = warpgroup_mma_wait(0, deps=[next_total, weights])
+        release(v_ring, v_slot)
+        v_slot = next_v_slot
+        if not FIXED:
+            total *= _rows_of(fade, total)
+            if MMA_SUM:
+                sums *= _rows_of(fade, sums)
+        rounded = gl.convert_layout(weights.to(q_tiles.dtype), WEIGHTS)
+
+    total = warpgroup_mma(rounded, matrix(v_tiles, v_slot), total)
+    if MMA_SUM:
+        row_sum = gl.sum(warpgroup_mma(rounded, ones.permute((1, 0)), sums), 1) / 8
+    else:
+        row_sum = weight_sum
+    total *= _rows_of(gl.where(row_sum < LARGEST_SUM, 1.0 / row_sum, float("nan")), total)
+    matrix(q_tiles, GROUP).store(total.to(q_tiles.dtype))
+    fence_async_shared()
+    store_tile(out, [place[0], place[1], place[2] + GROUP * GROUP_ROWS, 0], q_tiles.index(GROUP))
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["queries", "keys", "heads", "group"])
+def hopper_attention(
+    q: gl.tensor,
+    k: gl.tensor,
+    v: gl.tensor,
+    out: gl.tensor,
+    out_ptr: gl.tensor,
+    queries: gl.int32,
+    keys: gl.int32,
+    heads: gl.int32,
+    group: gl.int32,
+    scale: gl.float32,
+    FIXED: gl.constexpr,
+    MMA_SUM: gl.constexpr,
+    HOLD_QUERY: gl.constexpr,
+    REPAIR: gl.constexpr,
+) -> None:
+    """q, k, v and out describe [batch, heads, tokens, head_dim]. One program takes 128 queries of one head."""
+    tile, tiles = gl.program_id(0), gl.cdiv(queries, 2 * GROUP_ROWS)
+    first_query, head, batch = tile % tiles * (2 * GROUP_ROWS), tile // tiles % heads, tile // tiles // heads
+    if REPAIR:
+        row = first_query + gl.arange(0, 2 * GROUP_ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+        offsets = ((batch.to(gl.int64) * queries + row) * heads + head) * q.block_type.shape[3]
+        first_column = gl.load(out_ptr + offsets, row < queries, other=0.0).to(gl.float32)
+        if gl.sum((first_column != first_column).to(gl.int32), 0) == 0:
+            return
+
+    ones = gl.allocate_shared_memory(q.dtype, [8, BLOCK_N], gl.NVMMASharedLayout(128, 16, rank=2))
+    ones.store(gl.full([8, BLOCK_N], 1.0, q.dtype, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])))
+    q_tiles, q_ring = new_tiles(q, 2), new_ring(1)
+    shared = (q_tiles, q_ring, new_tiles(k, SLOTS), new_ring(SLOTS), new_tiles(v, SLOTS), new_ring(SLOTS), ones)
+    fence_async_shared()
+    barrier = claim(q_ring, 0, 2 * q.block_type.nbytes)[1]
+    for half in gl.static_range(2):
+        load_tile(q, [batch, head, first_query + half * GROUP_ROWS, 0], barrier, q_tiles.index(half))
+
+    blocks = gl.cdiv(keys, BLOCK_N)
+    sample = gl.minimum(first_query // BLOCK_N, blocks - 1)  # a sharp head mostly looks at a token's neighbours
+    place = (batch, head, first_query)
+    gl.warp_specialize(
+        [
+            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, MMA_SUM, HOLD_QUERY)),
+            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, MMA_SUM, HOLD_QUERY)),
+            (_copy_keys_and_values, (k, v, shared, (batch, head // group), blocks, sample, FIXED)),
+        ],
+        [4, 1],
+        [GROUP_REGISTERS, COPIER_REGISTERS],
+    )

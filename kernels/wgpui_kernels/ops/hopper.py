@@ -1,0 +1,74 @@
+"""What the warp-specialised kernels share. They are written in Gluon, Triton's lower-level dialect, for sm_90 alone.
+
+One warp copies tiles into a ring of slots in shared memory, and two groups of four warps multiply them. A ring is a
+pair of barrier arrays: `full` says that a slot's tiles have arrived, and `free` that both groups are done with them.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+GROUP_ROWS = gl.constexpr(64)  # of one warp group's matrix instruction
+GROUP_REGISTERS, COPIER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
+
+# Renamed after Triton 3.6.
+load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+def swizzled_descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(min(128, 2 * block[-1]), element_bitwidth=16, rank=len(block))
+    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block, layout)
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.jit
+def new_tiles(source: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_type.shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def matrix(tiles: gl.tensor, index: gl.tensor) -> gl.tensor:
+    """One tile, without its leading axes of length 1."""
+    RANK: gl.constexpr = len(tiles.shape)
+    return tiles.index(index).reshape([tiles.shape[RANK - 2], tiles.shape[RANK - 1]])
+
+
+@gluon.jit
+def new_ring(SLOTS: gl.constexpr) -> gl.tuple:
+    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(free.index(slot), count=2)
+    return full, free
+
+
+@gluon.jit
+def claim(ring: gl.tuple, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
+    """Wait until this turn's slot is free. Returns it, and the barrier that copies of BYTES in all must signal."""
+    full, free = ring
+    slot = turn % full.shape[0]
+    mbarrier.wait(free.index(slot), (turn // full.shape[0] & 1) ^ 1)
+    mbarrier.expect(full.index(slot), BYTES)
+    return slot, full.index(slot)
+
+
+@gluon.jit
+def arrived(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    """Wait for this turn's tiles, and return their slot."""
+    full = ring[0]
+    slot = turn % full.shape[0]
+    mbarrier.wait(full.index(slot), turn // full.shape[0] & 1)
+    return slot
+
+
+@gluon.jit
+def release(ring: gl.tuple, slot: gl.tensor) -> None:
+    mbarrier.arrive(ring[1].index(slot), count=1)
