@@ -65,8 +65,11 @@ class CompareSummary:
         self.quick: bool = job.request["quick"]
         self.sides = [self.result["sides"][position] for position in POSITIONS]
         self.names = [side["name"] for side in self.sides]
-        self.titles = [side["title"] for side in self.sides]
         self.runs = runs_of(job)
+        # A side that could not run Triton must not lend Triton's name or colour to native's times.
+        stood_in = [bool(self.triton_absence) and uses_triton(run.family) and not run.interpreted for run in self.runs]
+        self.titles = [run.title + " (on native)" * native for run, native in zip(self.runs, stood_in, strict=True)]
+        self.colours = ["native" if native else name for name, native in zip(self.names, stood_in, strict=True)]
 
     @property
     def subject(self) -> str:
@@ -161,10 +164,7 @@ class CompareSummary:
     @property
     def warnings(self) -> list[str]:
         """What the reader must not miss."""
-        found = []
-        if self.triton_absence:
-            on_native = [run.title for run in self.runs if uses_triton(run.family) and not run.interpreted]
-            found.append(" ".join([self.triton_absence, *(f"{title} ran on native." for title in on_native)]))
+        found = [self.triton_absence] if self.triton_absence else []
         for at, run in enumerate(self.runs):
             if not any(total["family"] == "triton" for total in run.kernels):
                 continue
@@ -189,9 +189,7 @@ class CompareSummary:
         for side in self.sides:
             if side["compile_s"] is not None:
                 took = figures.seconds(side["compile_s"])
-                found.append(
-                    f"torch.compile took {took} to compile, which the times leave out. A new size compiles again."
-                )
+                found.append(f"torch.compile took {took} to compile, which the times leave out. Each new size pays it.")
             if side.get("clips", {}).get("repeatable") is False:
                 found.append(f"{side['title']} did not give the same frames each time it ran.")
         if self.result["machine"]["device"]["gpu"]:
@@ -200,10 +198,9 @@ class CompareSummary:
 
     @property
     def method(self) -> str:
-        order = "A B, B A and so on"
         return (
-            f"Both sides were warmed up, then ran in turn ({order}) with the recorder off. Each time is a median, by "
-            "the wall clock. A gap within the noise, which is both sides' spread and at least 2%, is called a tie."
+            "Both sides were warmed up, then ran in turn (A B, B A, A B) with the recorder off. Each time is a median "
+            "by the wall clock. A gap within the noise, which is both sides' spread and at least 2%, is called a tie."
         )
 
     @property
@@ -267,5 +264,5 @@ def _drift(difference: dict[str, Any]) -> str:
         return "Both sides made the same frames, bit for bit."
     return (
         "The two finished clips. Each step builds on the last one's rounding, so details drift apart: to about 19 dB "
-        "over 50 steps. A low figure here means a different take, not a worse one."
+        "over 50 steps. If the other two are within their limits, a low figure is a different take, not a worse one."
     )

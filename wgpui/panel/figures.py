@@ -19,6 +19,8 @@ def digits(value: float) -> str:
 def seconds(value: float | None) -> str:
     if value is None:
         return NO_FIGURE
+    if value == 0:
+        return "0"
     if value >= 100:
         return units.duration(value)
     if value >= 0.9995:
@@ -40,7 +42,7 @@ def error(relative: float | None) -> str:
     """Relative L2. One too small to be a readable percentage is given as a plain number."""
     if relative is None:
         return NO_FIGURE
-    return "0" if relative == 0 else f"{100 * relative:#.3g}%" if 1e-4 <= relative < 0.99 else f"{relative:.1e}"
+    return "0" if relative == 0 else f"{100 * relative:.3g}%" if 1e-4 <= relative < 0.99 else f"{relative:.1e}"
 
 
 def speed_up(before: float | None, after: float | None) -> str:

@@ -44,7 +44,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
                     filterable=False,
                 )
         with gr.Column(min_width=340):
-            with gr.Row():
+            with gr.Row(elem_id="sides"):
                 choices = [(side.title, name) for name, side in SIDES.items()]
                 for position, default in (("left", DEFAULT_LEFT), ("right", DEFAULT_RIGHT)):
                     label, info = f"{position.capitalize()} side", SIDES[default].summary
@@ -53,7 +53,8 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             form["mode"] = gr.Radio(MODES, value="full", label="Mode", show_label=False)
             preview = widgets.section(elem_id="compare-plan")
             start = gr.Button("Compare", variant="primary", size="lg", elem_id="compare")
-    compare_result.build(services, tab)
+            ended = widgets.job_watch(services, "compare", ["compare"])
+    compare_result.build(services, tab, ended)
     inputs, restored = list(form.values()), gr.State(False)
 
     def plan(values: tuple[Any, ...]) -> comparison.Comparison:

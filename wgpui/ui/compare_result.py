@@ -11,15 +11,14 @@ from wgpui.compare.report import clip_addresses, save_report
 from wgpui.compare.sides import POSITIONS, SIDES
 from wgpui.compare.summary import CompareSummary
 from wgpui.jobs import Job
-from wgpui.panel import exports, history, html
+from wgpui.panel import exports, figures, history, html
 from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui import markup, plots
 from wgpui.ui.services import Services
 
 
-def build(services: Services, tab: gr.Tab) -> None:
+def build(services: Services, tab: gr.Tab, ended: gr.Number) -> None:
     store, home = services.store, services.home
-    ended = widgets.job_watch(services, "compare", ["compare"])
 
     def as_report(job_id: str) -> Path:
         return save_report(home, store.get(int(job_id)))
@@ -65,10 +64,17 @@ def _label(job: Job) -> str:
 
 
 def _plots(summary: CompareSummary) -> tuple[go.Figure | None, go.Figure | None]:
-    races, sides = summary.op_races, list(zip(summary.titles, summary.names, strict=True))
-    series = [plots.times(title, name, [race.ms[at] for race in races]) for at, (title, name) in enumerate(sides)]
+    races, sides = summary.op_races, list(zip(summary.titles, summary.colours, strict=True))
+    series = []
+    for at, (title, colour) in enumerate(sides):
+        kept = [colour != "native" and race.families[at] == ["native"] for race in races]
+        labels = [figures.ms(race.ms[at]) + " (kept native)" * native for race, native in zip(races, kept, strict=True)]
+        series.append(plots.Series(title, colour, [race.ms[at] for race in races], labels))
     axis = "Time in one denoiser call and one decode (ms)"
     times = plots.side_by_side("Time per kernel", axis, [race.op for race in races], series)
-    peaks = [(side["title"], side["name"], side.get("clips", side["calls"])["peak_vram"]) for side in summary.sides]
+    peaks = [
+        (*named, side.get("clips", side["calls"])["peak_vram"])
+        for named, side in zip(sides, summary.sides, strict=True)
+    ]
     capacity = summary.result["machine"]["device"]["memory_bytes"]
     return times, plots.vram(peaks, capacity, times.layout.height if times else 320)

@@ -38,7 +38,7 @@ def build(services: Services, tab: gr.Tab) -> None:
         return exports.job_json(services.home, shown())
 
     with gr.Row(elem_classes="job-list", elem_id="bench-controls"):
-        ops = [("Every op", EVERY_OP), *kernels.declared_ops()]
+        ops = [("Every op", EVERY_OP), *((name, name) for name in kernels.declared_ops())]
         op = gr.Dropdown(ops, value=EVERY_OP, label="Op to benchmark", container=False, filterable=False, min_width=220)
         start = gr.Button("Benchmark", variant="primary", size="md", scale=0, min_width=150, elem_id="bench")
         widgets.download_button(services, "Export CSV", as_csv)

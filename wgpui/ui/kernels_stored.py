@@ -69,7 +69,8 @@ def build(services: Services, tab: gr.Tab, tuning_ended: gr.Number) -> None:
             (f"{entry['op']}: {entry['shape']}{' (stale)' if entry['stale'] else ''}", name)
             for name, entry in entries.items()
         ]
-        listed = widgets.job_list(choices, key) | {"visible": bool(choices)}
+        listed = widgets.job_list(choices, key)
+        listed["visible"] = bool(choices)
         rows = html.render("stored_tuning", entries=list(entries.values()), status_of=status_of, best_ms=best_ms)
         return rows, listed, show(listed["value"])
 

@@ -58,7 +58,7 @@ def _switches(services: Services, tab: gr.Tab) -> None:
     family = gr.Radio(
         families,
         label="Kernel family",
-        info="Takes effect on the next job, with no reload. Auto is right for almost everyone.",
+        info="Takes effect on the next video, with no reload. Auto is right for almost everyone.",
         elem_id="family",
     )
     precision = gr.Radio(
@@ -73,7 +73,7 @@ def _switches(services: Services, tab: gr.Tab) -> None:
             for op in kernels.declared_ops()
         }
     in_force = widgets.section(elem_id="policy")
-    controls = [family, precision, *overrides.values()]
+    controls: list[Any] = [family, precision, *overrides.values()]
 
     def show() -> list[Any]:
         try:

@@ -8,19 +8,20 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from wgpui.jobs import Job, JobStore
+from wgpui.jobs import Job, JobStore, State
 from wgpui.ui import markup
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import resolve
 from wgpui_models.errors import Refusal
 
 POLL_SECONDS = 0.5
+LOOK_BACK = 5  # jobs
 LATEST: dict[str, Any] = {**QUIET, "trigger_mode": "always_last"}  # for a redraw, which must not miss the last change
 SAVE_FILE = "(url) => { Object.assign(document.createElement('a'), { href: url, download: '' }).click(); }"
 
 
-def section(content: str = "", **options: Any) -> gr.HTML:
-    return gr.HTML(content, apply_default_css=False, **{"js_on_load": None, **options})
+def section(content: str = "", js_on_load: str | None = None, **options: Any) -> gr.HTML:
+    return gr.HTML(content, apply_default_css=False, js_on_load=js_on_load, **options)
 
 
 def heading(title: str, explanation: str) -> None:
@@ -44,7 +45,8 @@ def download_button(
     services: Services, label: str, write: Callable[..., Path], inputs: Sequence[Any] = ()
 ) -> gr.Button:
     """One click writes a file under the outputs folder, and has the browser save it."""
-    button, address = gr.Button(label, size="md", scale=0, min_width=150), gr.Textbox(visible="hidden")
+    button = gr.Button(label, size="md", scale=0, min_width=150)
+    address = gr.Textbox(container=False, elem_classes="unseen")  # visible="hidden" is lost when its row is shown
 
     def prepare(*values: Any) -> str:
         with markup.refusals_shown():
@@ -86,7 +88,7 @@ class _View:
     progress: str
     active_job: int | None
     outcome: str
-    last_finished: int | None
+    last_finished: float | None
 
 
 def _nothing_to_say(job: Job) -> Markup:
@@ -121,15 +123,23 @@ def job_watch(
     return last_finished
 
 
+def _last_to_end(store: JobStore, kinds: Sequence[str]) -> Job | None:
+    """Not always the newest: a job that is cancelled in the queue ends before the one ahead of it."""
+    ended = [job for job in store.recent(*kinds, limit=len(store.active()) + LOOK_BACK) if not job.active]
+    return max(ended, key=lambda job: job.finished_at or 0, default=None)
+
+
 def _current_view(store: JobStore, kinds: Sequence[str], success: Callable[[Job], Markup]) -> _View:
     active = [job for job in store.active() if job.kind in kinds]
-    ended = next((job for job in store.recent(*kinds, limit=len(active) + 1) if not job.active), None)
-    outcome = "" if active or not ended else success(ended) if ended.result else markup.job_status(store, ended)
+    ended = _last_to_end(store, kinds)
+    outcome = Markup()
+    if ended and not active:
+        outcome = success(ended) if ended.state is State.DONE else markup.job_status(store, ended)
     return _View(
         progress=markup.job_status(store, active[0]) if active else "",
         active_job=active[0].id if active else None,
-        outcome=markup.job_status(store, ended) if ended and ended.error and not active else outcome,
-        last_finished=ended.id if ended else None,
+        outcome=outcome,
+        last_finished=ended.finished_at if ended else None,
     )
 
 
@@ -137,9 +147,9 @@ def last_ended(services: Services) -> gr.Number:
     """A hidden field that changes whenever any job ends."""
     field = gr.Number(visible="hidden")
 
-    def newest() -> int | None:
-        store = services.store
-        return next((job.id for job in store.recent(limit=len(store.active()) + 1) if not job.active), None)
+    def newest() -> float | None:
+        job = _last_to_end(services.store, ())
+        return job.finished_at if job else None
 
     gr.Timer(2 * POLL_SECONDS).tick(newest, None, field, **QUIET)
     return field

@@ -28,7 +28,7 @@ FRAME_HEIGHT = 135  # the title, the legend and the axis
 
 class Series(NamedTuple):
     title: str
-    families: Sequence[str]  # one per bar
+    family: str
     values: Sequence[float | None]
     labels: Sequence[str]
 
@@ -66,7 +66,7 @@ def _rows(title: str, x_title: str, names: Sequence[str], row_height: int, longe
     figure = _figure(title, x_title, "", max(240, FRAME_HEIGHT + row_height * len(names)))
     ticks = {"tickvals": list(range(len(names))), "ticktext": [f"{_text(name)} " for name in names]}
     figure.update_yaxes(**ticks, range=[len(names) - 0.5, -0.5], showgrid=False, zeroline=False, fixedrange=True)
-    figure.update_xaxes(range=[0, 1.32 * longest], fixedrange=True)
+    figure.update_xaxes(range=[0, 1.38 * longest], fixedrange=True)
     return figure
 
 
@@ -84,6 +84,13 @@ def _bars(name: str, values: Sequence[float | None], colour: object, labels: Seq
         hovertemplate="%{x:.4g}",
         **more,
     )
+
+
+def _hatching(colour: str, used: set[str]) -> dict[str, str]:
+    """Of two series in one family's colour, the second is hatched."""
+    shape = "/" if colour in used else ""
+    used.add(colour)
+    return {"shape": shape, "fillmode": "overlay", "fgcolor": "white"}
 
 
 def _legend_entry(figure: go.Figure, name: str, colour: str, symbol: str = "square") -> None:
@@ -113,7 +120,7 @@ def time_per_kernel(run: Run) -> go.Figure | None:
 
 
 def side_by_side(title: str, x_title: str, names: Sequence[str], series: Sequence[Series]) -> go.Figure | None:
-    """A group of bars for each name. Of two series in one family's colour, the second is hatched."""
+    """A group of bars for each name."""
     series = [one for one in series if any(one.values)]
     if not series:
         return None
@@ -121,16 +128,16 @@ def side_by_side(title: str, x_title: str, names: Sequence[str], series: Sequenc
     figure = _rows(title, x_title, names, 10 + 14 * len(series), longest)
     used: set[str] = set()
     for one in series:
-        colours = [_colour(family) for family in one.families]
+        colour = _colour(one.family)
         labels = [label if value else "" for label, value in zip(one.labels, one.values, strict=True)]
-        hatching = {"shape": "/" if used & set(colours) else "", "fillmode": "overlay", "fgcolor": "white"}
-        figure.add_trace(_bars(one.title, one.values, colours, labels, marker_pattern=hatching, textfont_size=11))
-        used |= set(colours)
+        figure.add_trace(
+            _bars(one.title, one.values, colour, labels, marker_pattern=_hatching(colour, used), textfont_size=11)
+        )
     return figure.update_layout(barmode="group", bargap=0.22)
 
 
 def times(title: str, family: str, ms: Sequence[float | None]) -> Series:
-    return Series(title, [family] * len(ms), ms, [figures.ms(value) for value in ms])
+    return Series(title, family, ms, [figures.ms(value) for value in ms])
 
 
 def benchmark(cases: Sequence[Case]) -> go.Figure | None:
@@ -175,7 +182,10 @@ def roofline(run: Run, limits: dict[str, float] | None) -> go.Figure | None:
     if not (rows and limits):
         return None
     figure = _figure(
-        "Roofline: no kernel can rise above the line", "Work per byte moved (FLOP/byte)", "Speed (TFLOP/s)", 420
+        "Roofline: the nearer the line, the less is left to gain",
+        "Work per byte moved (FLOP/byte)",
+        "Speed (TFLOP/s)",
+        420,
     )
     tflops, tb_per_s = limits["tflops"], limits["gb_per_s"] / 1e3
     corner, work = tflops / tb_per_s, [row.flops / row.bytes for row, _ in rows]
@@ -207,6 +217,8 @@ def roofline(run: Run, limits: dict[str, float] | None) -> go.Figure | None:
         _legend_entry(figure, op, GREY, f"{symbol}-open")
     decades = {"type": "log", "dtick": 1, "tickformat": ",~r"}
     legend = {"orientation": "v", "x": 1.01, "y": 1, "yanchor": "top", "itemclick": False, "itemdoubleclick": False}
+    speeds = [low * tb_per_s, tflops, *(row.flops / ms / 1e9 for row, ms in rows)]
+    figure.update_yaxes(range=[math.log10(min(speeds) / 1.5), math.log10(max(speeds) * 2.5)])
     return figure.update_layout(xaxis=decades, yaxis=decades, legend=legend, margin_t=48)
 
 
@@ -221,16 +233,17 @@ def vram(peaks: Sequence[tuple[str, str, dict[str, int]]], capacity: int | None,
             name=_text(title),
             x=[figures.part_title(stage) for stage in by_stage],
             y=[peak / 2**30 for peak in by_stage.values()],
-            text=[figures.memory(peak) for peak in by_stage.values()],
+            text=[figures.digits(peak / 2**30) for peak in by_stage.values()],
             textposition="outside",
             constraintext="none",
             marker_color=_colour(family),
-            marker_pattern={"shape": "/" if _colour(family) in used else "", "fillmode": "overlay", "fgcolor": "white"},
+            marker_pattern=_hatching(_colour(family), used),
             hovertemplate="%{y:.2f} GiB",
         )
-        used.add(_colour(family))
     highest = max(peak for *_, by_stage in peaks for peak in by_stage.values())
     if near_the_top := highest > capacity / 2:
         figure.add_hline(capacity / 2**30, line={"color": GREY, "dash": "dash"})
     top = 1.15 * (capacity if near_the_top else highest) / 2**30
-    return figure.update_layout(yaxis={"range": [0, top], "fixedrange": True}, xaxis_fixedrange=True, bargap=0.35)
+    return figure.update_layout(
+        yaxis={"range": [0, top], "fixedrange": True}, xaxis={"fixedrange": True, "showgrid": False}, bargap=0.35
+    )

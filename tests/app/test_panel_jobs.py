@@ -1,0 +1,351 @@
+"""The tune, bench, compare and tuning-file jobs, run in this process on a tiny real pipeline."""
+
+import copy
+import csv
+import itertools
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+
+import wgpui_kernels as kernels
+from support import tiny_pipelines
+from wgpui import generation
+from wgpui.compare import request as comparison
+from wgpui.compare.report import save_report
+from wgpui.compare.summary import CompareSummary
+from wgpui.jobs import State
+from wgpui.media.video import read_frames
+from wgpui.panel import exports, history, requests
+from wgpui.panel.probing import TILED, Probes
+from wgpui.panel.results import result_of
+from wgpui.panel.runs import runs_of
+from wgpui.panel.stored_tuning import action_outcome, read_listing, status_of
+from wgpui.panel.tune_summary import TuneSummary
+from wgpui.settings import Policy, save_policy
+from wgpui.ui import plots
+from wgpui.worker import runner
+from wgpui.worker.context import JobContext
+from wgpui.worker.model_cache import ModelCache
+from wgpui_kernels import choice, recorder, timing
+from wgpui_kernels.targets import triton_target
+from wgpui_models.errors import Refusal
+from wgpui_models.request import Request
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these check what happens with no GPU")
+EMULATED_OP = "gated_add"
+
+
+@pytest.fixture(autouse=True)
+def no_triton(monkeypatch):
+    """As on a user's machine with no GPU, and with few repeats."""
+    pytest.importorskip("triton")  # while the interpreter is still on, for the tests that come later
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setattr(timing, "MAX_ROUNDS", timing.MIN_ROUNDS)
+    monkeypatch.setattr("wgpui.panel.probing.rounds_for", lambda seconds: 3)
+    triton_target.cache_clear()
+    yield
+    triton_target.cache_clear()
+
+
+@pytest.fixture
+def one_emulated_op(monkeypatch):
+    """The interpreter would take minutes over a whole model."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    real = choice.refusal
+    monkeypatch.setattr(choice, "refusal", lambda op, *rest: real(op, *rest) if op.name == EMULATED_OP else "too slow")
+
+
+@pytest.fixture(scope="module")
+def models():
+    return ModelCache()
+
+
+@pytest.fixture
+def run(store, models):
+    def run(job, expected=State.DONE):
+        runner.run_job(store, store.claim(job.gpu, job.id), models)
+        job = store.get(job.id)
+        assert job.state is expected, job.error_detail
+        return job
+
+    return run
+
+
+@pytest.fixture
+def pipe(models):
+    return models.get(str(tiny_pipelines.folder()), lambda *_: None).pipe
+
+
+def clip(kind="t2v", **changes):
+    return Request(str(tiny_pipelines.folder(kind)), "red", seed=1, **tiny_pipelines.SMALL | changes)
+
+
+def tune(store, force=False):
+    return requests.submit_tune(store, requests.plan_probes(clip()), force)
+
+
+def compare(store, *sides, request=None, **options):
+    return comparison.submit(store, comparison.plan(request or clip(), *sides, **options))
+
+
+def test_tuning_again_reloads_and_times_nothing_until_it_is_forced(store, run, monkeypatch):
+    first = run(tune(store))
+    summary = TuneSummary(first)
+    assert {"conv", "attention", "linear"} <= {op.op for op in summary.ops}
+    assert [list(call.seconds) for call in summary.whole_calls] == [["native", "before", "after"]] * 2
+    assert len(read_listing(store.home)) == len(summary.shapes) == len(kernels.tuning_file().entries())
+    assert "no GPU" in summary.remarks[0]
+    assert list(summary.rejected()) == []
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Probes, "time", None)
+        second = run(tune(store))
+    assert second.result["model_was_loaded"]
+    assert TuneSummary(second).headline.startswith("Already tuned")
+    assert (second.result["timed_by"], second.result["timings"]) == (first.id, first.result["timings"])
+
+    forced = run(tune(store, force=True))
+    assert forced.result["timed_by"] == forced.id
+    assert not any(shape.reused for shape in TuneSummary(forced).shapes)
+
+
+def test_a_cancelled_tuning_keeps_what_was_finished(store, run, monkeypatch):
+    real, lines = JobContext.progress, []
+
+    def cancel_at_the_fourth(context, stage, done=0, total=0, detail=""):
+        real(context, stage, done, total, detail)
+        if (stage, done) == ("tuning", 3):
+            lines.append(str(context._progress))
+            store.cancel(context.job.id)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(JobContext, "progress", cancel_at_the_fourth)
+        cancelled = run(tune(store), State.CANCELLED)
+    assert lines[0].startswith("Tuning · conv: ")
+    assert lines[0].endswith(" left")
+    assert TuneSummary(cancelled).headline == "Cancelled. The results for 3 shapes are kept."
+    assert len(read_listing(store.home)) == 3
+    assert sum(shape.reused for shape in TuneSummary(run(tune(store))).shapes) == 3
+
+
+def test_results_are_exported_reset_imported_and_marked_stale(store, run, tmp_path):
+    assert "Tune a model first" in run(requests.submit_tuning_action(store, "export"), State.FAILED).error
+    count = len(TuneSummary(run(tune(store))).shapes)
+    exported = store.home.absolute(run(requests.submit_tuning_action(store, "export")).result["file"])
+    assert action_outcome(run(requests.submit_tuning_action(store, "reset"))) == f"Deleted {count} tuning results."
+    assert read_listing(store.home) == []
+
+    document = json.loads(exported.read_text())
+    document["entries"][0]["setup"]["gpu"] = "Another card"
+    (edited := tmp_path / "from a friend.json").write_text(
+        json.dumps(document), encoding="utf-16"
+    )  # as PowerShell saves
+    imported = run(requests.submit_tuning_import(store, edited))
+    assert (imported.result["count"], imported.result["stale"]) == (count, 1)
+    states = [status_of(entry) for entry in read_listing(store.home)]
+    assert states[0].startswith("stale: tuned on Another card")
+    assert all(state.startswith("imported; will be verified") for state in states[1:])
+
+    (notes := tmp_path / "notes.json").write_text("{}")
+    refused = run(requests.submit_tuning_import(store, notes), State.FAILED)
+    assert refused.error.startswith("notes.json cannot be read as tuning results")
+    assert len(read_listing(store.home)) == count
+
+
+def test_a_model_that_is_not_downloaded_is_tuned_on_synthetic_weights_with_no_prompt_or_image(monkeypatch):
+    monkeypatch.setattr(requests, "is_downloaded", lambda spec: False)
+    planned = requests.plan_probes(Request("wan2.1-i2v-14b-480p", frames=80))
+    assert (planned.request.model, planned.request.frames) == ("synthetic:wan2.1-i2v-14b-480p", 81)
+    assert [note.split()[-1] for note in planned.notes] == ["fast.", "frames."]
+
+
+def test_sides_are_warmed_up_then_timed_in_turn_with_no_recorder_and_no_overrides(store, run, pipe):
+    save_policy(store.home, Policy("triton", overrides={"conv": "triton"}))
+    calls = []
+
+    def note(*_):
+        assert kernels.policy().overrides == ()
+        calls.append(kernels.policy().family[0] + "*" * bool(recorder.active))
+
+    with pipe.transformer.register_forward_pre_hook(note):
+        job = run(compare(store, "stock", "native", quick=True))
+    assert calls[:10] == ["s*", "n*", "s", "n", "n", "s", "s", "n", "s*", "n*"]
+    left, right = (side["calls"]["seconds"]["decode"] for side in job.result["sides"].values())
+    assert job.result["calls"]["decode"]["ratio"] == sorted(left)[1] / sorted(right)[1]
+    assert (job.result["tuned"], job.result["videos"], job.result["same_kernels"]) == (None, None, False)
+    assert 0 < job.result["errors"]["one_call"]["relative"] < 1e-4
+    stock, native = runs_of(job)
+    assert (stock.kernels, stock.outside_ms) == ([], stock.ms)
+    assert sum(sum(bars.x) for bars in plots.time_per_kernel(native).data) == pytest.approx(native.ms)
+
+
+def test_the_default_comparison_tunes_first_and_with_no_triton_claims_no_winner(store, run):
+    job = run(compare(store))
+    summary = CompareSummary(job)
+    assert job.result["tuned"]["now"] == len(read_listing(store.home)) > 0
+    assert summary.headline == "A tie: both sides ran the same native kernels."
+    assert summary.titles == ["Native", "Tuned Triton (on native)"]
+    assert "no GPU" in summary.warnings[0]
+    assert [difference.figure for difference in summary.differences] == ["Identical"] * 3
+    assert [len(side["clips"]["stage_seconds"]) for side in summary.sides] == [2, 2]
+    assert [side["clips"]["repeatable"] for side in summary.sides] == [True, True]
+
+    made = run(generation.submit(store, generation.plan(clip()), Policy("native")))
+    left, difference = (read_frames(store.home.absolute(job.result["videos"][name])) for name in ("left", "difference"))
+    assert (left == read_frames(store.home.absolute(made.result["video"]))).all()
+    assert difference.max() == 0
+
+
+def test_a_wrong_side_is_shown_as_wrong_in_all_three_errors(store, run, pipe):
+    def spoil(_module, _args, output):
+        if kernels.policy().family == "native":
+            return (output[0] * 1.5,) if isinstance(output, tuple) else output * 1.5
+
+    with pipe.transformer.register_forward_hook(spoil), pipe.vae.decoder.register_forward_hook(spoil):
+        job = run(compare(store, "stock", "native", rounds=1))
+    summary, errors = CompareSummary(job), job.result["errors"]
+    assert errors["one_call"]["relative"] == pytest.approx(0.5, rel=1e-3)
+    assert errors["one_call"]["fp32"]["errors"] == {"stock": 0, "native": pytest.approx(0.5, rel=1e-3)}
+    assert max(errors["same_latent"]["psnr_db"], errors["whole_run"]["psnr_db"]) < 40
+    assert ["Native is over the limit" in warning for warning in summary.warnings] == [True, True]
+    assert read_frames(store.home.absolute(job.result["videos"]["difference"])).mean() > 10
+    assert job.result["stages"]["total"]["noise"] == max(race.noise for race in summary.call_races)
+
+
+def test_a_side_that_gives_nan_fails_the_job(store, run, pipe):
+    def spoil(_module, _args, output):
+        return (output[0] * torch.nan,) if kernels.policy().family == "native" else None
+
+    with pipe.transformer.register_forward_hook(spoil):
+        assert "NaN or infinity on native" in run(compare(store, "stock", "native", quick=True), State.FAILED).error
+
+
+def test_a_decode_that_does_not_fit_is_timed_in_tiles_on_both_sides(store, run, pipe):
+    tiled = []
+
+    def too_big(*_):
+        if kernels.policy().family == "stock" and not pipe.vae.use_tiling:
+            raise torch.OutOfMemoryError
+        if not recorder.active:
+            tiled.append(pipe.vae.use_tiling)
+
+    with pipe.vae.decoder.register_forward_pre_hook(too_big):
+        job = run(compare(store, "native", "stock", quick=True))
+    assert TILED in job.result["notes"]
+    assert set(tiled) == {True}
+    assert not pipe.vae.use_tiling
+
+
+def test_torch_compile_is_a_side_whose_compile_time_is_apart_and_which_leaves_the_model_routed(store, run, pipe):
+    graphs, before = [], [vars(module).get("forward") for module in (*pipe.transformer.modules(), pipe.vae.decoder)]
+
+    def backend(graph, _inputs):  # Inductor would take minutes on a CPU
+        graphs.append(graph)
+        return graph.forward
+
+    with torch.compiler.set_stance(force_backend=backend):
+        job = run(compare(store, "torch.compile", "native", request=clip(frames=1), quick=True))
+    summary = CompareSummary(job)
+    assert len(graphs) >= 2
+    assert summary.sides[0]["compile_s"] > 0
+    assert summary.sides[1]["compile_s"] is None
+    assert summary.remarks[0].startswith("torch.compile took")
+    assert summary.runs[0].kernels == []
+    assert before == [vars(module).get("forward") for module in (*pipe.transformer.modules(), pipe.vae.decoder)]
+
+
+def test_a_start_image_reaches_both_sides(store, run, tmp_path):
+    Image.radial_gradient("L").save(image := tmp_path / "start.png")
+    job = compare(store, "stock", "native", request=replace(clip("i2v"), image=str(image)), rounds=1)
+    image.unlink()
+    assert list(run(job).result["stages"]) == ["text", "image", "denoise", "decode", "total"]
+
+
+def test_no_time_from_the_interpreter_is_stored_or_shown(store, run, one_emulated_op):
+    tuned = TuneSummary(run(tune(store)))
+    for entries in (tuned.result["tuning"]["results"], read_listing(store.home)):
+        emulated = [found for entry in entries for found in entry["candidates"] if found["config"]]
+        assert emulated
+        assert {found["ms"] for found in emulated} == {None}
+    assert {candidate["rejected"] for _, candidate in tuned.rejected()} == {"too slow"}
+
+    job = run(compare(store, "native", "triton", rounds=1))
+    summary, emulated = CompareSummary(job), runs_of(job)[1]
+    assert (EMULATED_OP, "triton") in [(row.op, row.family) for row in emulated.op_times()]
+    assert summary.headline.startswith("No speeds")
+    assert summary.main_races == []
+    assert {race.ms[1] for race in summary.op_races} == {None}
+    assert summary.sides[1]["calls"]["seconds"] == {}
+    assert plots.time_per_kernel(emulated) is plots.roofline(emulated, {"tflops": 1, "gb_per_s": 1}) is None
+    assert {call["ms"] for call in json.loads(exports.run_json(store.home, job, emulated).read_text())["calls"]} == {
+        None
+    }
+    with pytest.raises(Refusal, match="interpreter"):
+        exports.run_trace(store.home, job, emulated)
+    assert "faster" not in save_report(store.home, job).read_text()
+
+    rows = run(requests.submit_bench(store, [EMULATED_OP])).result["rows"]
+    assert {(row["family"], row["ms"] is None) for row in rows} == {("native", False), ("triton", True)}
+
+
+def test_a_result_from_a_gpu_says_where_triton_won_lost_and_kept_native(store, run):
+    job = run(compare(store, quick=True))
+    result = copy.deepcopy(job.result) | {"same_kernels": False}
+    result["machine"]["device"] |= {"name": "Some GPU", "gpu": True, "memory_bytes": 8 * 2**30, "cudnn": 91900}
+    for family in result["machine"]["families"]:
+        family["available"] = True
+    result["calls"]["denoiser"] |= {"left_s": 0.6, "right_s": 0.5, "winner": "right"}
+    result["calls"]["decode"] |= {"left_s": 1.0, "right_s": 1.5, "winner": "left"}
+    total = {"stage": "decode", "family": "native", "reason": None, "calls": 2, "ms": 10, "flops": 1, "bytes": 1}
+    left, right = result["sides"].values()
+    left["run"]["kernels"] = [total | {"op": op} for op in ("attention", "conv", "linear")]
+    right["run"]["kernels"] = [
+        total | {"op": "attention", "ms": 12, "reason": "tuning found native as fast (1 ms against 2)"},
+        total | {"op": "conv", "ms": 20, "family": "triton"},
+        total | {"op": "linear", "ms": 5, "family": "triton"},
+    ]
+    summary = CompareSummary(job := replace(job, result=result))
+    assert summary.headline == (
+        "Tuned Triton is 1.20× faster than Native on the denoiser. "
+        "Native is 1.50× faster than Tuned Triton on the decode."
+    )
+    assert summary.warnings == ["Tuned Triton loses to Native on: one decode (1.50× slower), conv (2.00× slower)."]
+    assert [(row.op, row.calls, calls) for _, row, calls in summary.kept_native] == [("attention", 2, 2)]
+    report = save_report(store.home, job).read_text()
+    assert all(text in report for text in ("Some GPU", "cuDNN 9.19", "tuning found native as fast (1 ms against 2)"))
+
+    figure = plots.vram([("Native", "native", {"denoise": 2**30, "decode": 6 * 2**30})], 8 * 2**30, 300)
+    assert (figure.data[0].y, figure.layout.shapes[0].y0) == ((1, 6), 8)
+
+
+def test_a_runs_exports_agree_with_each_other(store, run):
+    job = run(generation.submit(store, generation.plan(clip()), Policy("native")))
+    (recorded,) = runs_of(job)
+    with exports.run_csv(store.home, job, recorded).open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert sum(float(row["ms"]) for row in rows) == pytest.approx(recorded.ms)
+    calls = json.loads(exports.run_json(store.home, job, recorded).read_text())["calls"]
+    assert len(calls) == sum(int(row["calls"]) for row in rows[:-1])
+
+    events = json.loads(exports.run_trace(store.home, job, recorded).read_text())["traceEvents"]
+    stages, ops = ([event for event in events if event["ph"] == "X" and event["tid"] == track] for track in (1, 2))
+    assert [stage["name"] for stage in stages] == ["denoise", "decode"]
+    assert [op["dur"] for op in ops] == pytest.approx([1e3 * call["ms"] for call in calls])
+    assert all(one["ts"] + one["dur"] < later["ts"] for one, later in itertools.pairwise(ops))
+
+    assert history.limits_for(store, job) is None
+    limits = run(requests.submit_limits(store)).result["machine"]["limits"]
+    assert history.limits_for(store, job) == limits
+    elsewhere = replace(job, result=job.result | {"device": job.result["device"] | {"name": "Another card"}})
+    assert history.limits_for(store, elsewhere) is None
+
+
+def test_a_result_of_a_newer_wgpui_is_refused_and_left_off_the_pages(store):
+    job = requests.submit_bench(store)
+    store.finish(job.id, State.DONE, {"format": "wgpui-bench", "version": 99})
+    with pytest.raises(Refusal, match="newer wgpui"):
+        result_of(store.get(job.id))
+    assert history.readable(store, "bench") == []
