@@ -16,6 +16,7 @@ from wgpui_models.request import Request
 
 Calls = dict[str, Callable[[], torch.Tensor]]
 OTHER_SIZES = [(64, 48, 1), (480, 272, 17), (1280, 720, 9)]
+HOPPER_KERNELS = {"hopper_attention": "flash_attention", "hopper_conv": "conv"}
 KERNEL_OF = {
     "attention": "flash_attention",
     "chunked_attention": "flash_attention",
@@ -94,15 +95,17 @@ def recorder(loaded: LoadedModel, request: Request) -> None:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 log = recorded()
                 torch.cuda.synchronize()
-        profiled = {event.key: event.self_device_time_total / 1e3 for event in profile.key_averages()}
+        profiled: dict[str, float] = {}
+        for event in profile.key_averages():
+            kernel = HOPPER_KERNELS.get(event.key, event.key)
+            profiled[kernel] = profiled.get(kernel, 0) + event.self_device_time_total / 1e3
         ours: dict[str, float] = {}
         for total in log.totals:
             kernel = KERNEL_OF.get(total.op, total.op)
             ours[kernel] = ours.get(kernel, 0) + total.ms
         for kernel, ms in ours.items():
-            print(
-                f"  {kernel}: recorder {ms:.2f} ms, profiler {profiled[kernel]:.2f} ms ({ms / profiled[kernel] - 1:+.1%})"
-            )
+            theirs = profiled[kernel]
+            print(f"  {kernel}: recorder {ms:.2f} ms, profiler {theirs:.2f} ms ({ms / theirs - 1:+.1%})")
         print(f"  outside the dispatch: {sum(ms for name, ms in profiled.items() if name not in ours):.1f} ms")
 
 

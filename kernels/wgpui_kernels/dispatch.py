@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from wgpui_kernels import choice, recorder, tuned
 from wgpui_kernels.choice import Choice
 from wgpui_kernels.declaration import Args, Cost, Op
 from wgpui_kernels.launch import Compiling, start_compiling, wait_for
+from wgpui_kernels.ops.layout import tf32_switches
 from wgpui_kernels.policies import policy
 from wgpui_kernels.replay import replay
 from wgpui_kernels.targets import INTERPRETER, triton_target
@@ -71,7 +72,7 @@ def entry_point(op: Op) -> Callable[..., Any]:
     return call
 
 
-def _signature(args: Args) -> tuple[Hashable, ...]:
+def _signature(args: Sequence[Any]) -> tuple[Hashable, ...]:
     return tuple(
         [
             (arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() & 15)
@@ -84,10 +85,6 @@ def _signature(args: Args) -> tuple[Hashable, ...]:
     )
 
 
-def _tf32_switches() -> tuple[str, str]:
-    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
-
-
 def _call(op: Op, args: Args) -> Any:
     state, first = _state, args[0]
     if state.rehearsing:
@@ -96,7 +93,7 @@ def _call(op: Op, args: Args) -> Any:
         return op.blank(*args)
     if state.revision != tuned.revision:
         state.forget()
-    key = op, policy(), _signature(args), first.dtype is torch.float32 and _tf32_switches()
+    key = op, policy(), _signature(args), first.dtype is torch.float32 and tf32_switches()
     binding = state.bindings.get(key)
     if binding is None:
         op.check(*args)

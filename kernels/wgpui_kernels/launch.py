@@ -62,7 +62,7 @@ def _stand_in(arg: Any) -> Any:
     return dataclasses.replace(arg, base=_stand_in(arg.base)) if hasattr(arg, "block_shape") else arg
 
 
-def _type_of(arg: Any) -> Hashable:
+def _type_of(arg: Any) -> object:
     if hasattr(arg, "block_shape"):
         return arg.base.dtype, tuple(arg.block_shape)
     return arg.dtype if isinstance(arg, torch.Tensor) else type(arg)

@@ -32,7 +32,9 @@ def _layout_only(tensor: Tensor) -> Tensor:
 
 def _step(launch: Launch, sources: list[Tensor]) -> _Step | None:
     names = launch.kernel.arg_names[len(launch.args) :]
-    args, pointers, descriptors = [*launch.args, *(launch.constants[name] for name in names)], [], []
+    args = [*launch.args, *(launch.constants[name] for name in names)]
+    pointers: list[tuple[int, int]] = []
+    descriptors: list[tuple[int, int]] = []
     for place, arg in enumerate(launch.args):
         tensor = arg.base if hasattr(arg, "block_shape") else arg
         if isinstance(tensor, Tensor):

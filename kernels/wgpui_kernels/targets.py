@@ -6,7 +6,7 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,11 @@ class Target(NamedTuple):
     def descriptors(self) -> bool:
         """Tensor descriptors are backed by hardware from sm_90."""
         return self.capability >= 90
+
+    @property
+    def warp_groups(self) -> bool:
+        """Hopper alone has the asynchronous matrix instructions of the warp-specialised kernels."""
+        return self.capability == 90
 
     @property
     def roomy(self) -> bool:
@@ -82,7 +87,7 @@ def _no_gpu() -> Unavailable:
 
 
 def _gpu_target(device: torch.device) -> Target:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return TARGETS["gfx1100"]._replace(name=properties.gcnArchName)
     capability = 10 * properties.major + properties.minor

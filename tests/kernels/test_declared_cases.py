@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from support.kernel_checks import DEVICE, DTYPES, ON_GPU, PATHS, launch_for
 
+from support.kernel_checks import DEVICE, DTYPES, ON_GPU, PATHS, launch_for
 from wgpui_kernels import declared_ops
 from wgpui_kernels.accuracy import Judge, relative_error, scratch_copy
 from wgpui_kernels.choice import Choice

@@ -12,4 +12,5 @@ PATHS = ["sm_86", *(["sm_90"] if not ON_GPU or torch.cuda.get_device_capability(
 def launch_for(op, args, path):
     kernels = op.kernels("triton")
     assert kernels.refusal(TARGETS[path], *args) is None
-    return kernels.candidates(TARGETS[path], *args)[0]
+    # The interpreter cannot run Gluon: those kernels are compiled offline, and run only on the GPU.
+    return next(config for config in kernels.candidates(TARGETS[path], *args) if ON_GPU or not config.get("GLUON"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
+
 from support.kernel_checks import DEVICE
 
 DENOISER = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from diffusers import AutoencoderKLWan, DiffusionPipeline, WanTransformer3DModel
 from torch import nn
@@ -9,7 +10,7 @@ from torch import nn
 from wgpui_models.routing import binding, filters, wan_denoiser, wan_vae
 from wgpui_models.routing.binding import Routes, Unknown
 
-FAMILIES: dict[type, Callable[[nn.Module], Routes]] = {
+FAMILIES: dict[type, Callable[[Any], Routes]] = {
     WanTransformer3DModel: wan_denoiser.routes,
     AutoencoderKLWan: wan_vae.routes,
 }

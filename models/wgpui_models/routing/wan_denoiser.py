@@ -23,6 +23,7 @@ from wgpui_models.routing.binding import RoutedProcessor, Routes, Unknown, expec
 from wgpui_models.routing.convolution import unpadded_convolution
 from wgpui_models.routing.denoiser import SHARED_FORWARDS, Context, Projection, Rope, attend
 
+Transformer = Any  # WanTransformer3DModel, whose attributes mypy cannot see
 TEXT_TOKENS = 512  # whatever comes before them in the context is the start image's
 
 
@@ -44,7 +45,6 @@ class RoutedWanAttnProcessor(RoutedProcessor, WanAttnProcessor):
         rope = None
         if rotary_emb is not None:  # the stock tables repeat each angle for both members of its pair
             rope = Rope(rotary_emb[0][..., 0::2].contiguous(), rotary_emb[1][..., 1::2].contiguous())
-        # A fused layer is a copy of the separate ones, but LoRA or fine-tuning may since have changed only it.
         query, key, value = _projections(attn)
         tokens = hidden_states if encoder_hidden_states is None else encoder_hidden_states
         contexts = [Context(tokens, key, value, rope)]
@@ -60,6 +60,7 @@ def _parts(layer: nn.Module, width: int, *norms: nn.Module | None) -> list[Proje
 
 
 def _projections(attn: WanAttention) -> list[Projection]:
+    """A fused layer starts as a copy of the separate ones, but a LoRA may since have changed only it."""
     if not attn.fused_projections:
         return [Projection(attn.to_q, attn.norm_q), Projection(attn.to_k, attn.norm_k), Projection(attn.to_v)]
     if attn.is_cross_attention:
@@ -67,7 +68,7 @@ def _projections(attn: WanAttention) -> list[Projection]:
     return _parts(attn.to_qkv, attn.inner_dim, attn.norm_q, attn.norm_k, None)
 
 
-def _image_projections(attn: WanAttention) -> tuple[Projection, Projection]:
+def _image_projections(attn: Any) -> tuple[Projection, Projection]:
     if attn.fused_projections:
         key, value = _parts(attn.to_added_kv, attn.inner_dim, attn.norm_added_k, None)
         return key, value
@@ -124,7 +125,11 @@ def _conditions(
         waves = waves.unflatten(0, (-1, timestep_seq_len))
     dtype = next(self.time_embedder.parameters()).dtype
     temb = self.time_embedder(waves.to(dtype) if dtype.is_floating_point else waves).type_as(encoder_hidden_states)
-    image = None if encoder_hidden_states_image is None else self.image_embedder(encoder_hidden_states_image)
+    image = encoder_hidden_states_image
+    if image is not None:
+        if self.image_embedder is None:
+            raise ValueError("this Wan model has no image embedder, so it cannot take encoder_hidden_states_image")
+        image = self.image_embedder(image)
     return temb, linear(self.act_fn(temb), self.time_proj), self.text_embedder(encoder_hidden_states), image
 
 
@@ -140,7 +145,7 @@ def _distinct_timesteps(timestep: Tensor, batch: int) -> tuple[Tensor, Tensor | 
 
 
 def _denoise(
-    model: WanTransformer3DModel,
+    model: Transformer,
     blocks: Iterable[nn.Module],
     latent: Tensor,
     timesteps: Tensor,
@@ -167,7 +172,7 @@ def _denoise(
 @routed
 @apply_lora_scale("attention_kwargs")
 def _transformer(
-    self: WanTransformer3DModel,
+    self: Transformer,
     hidden_states: Tensor,
     timestep: Tensor,
     encoder_hidden_states: Tensor,
@@ -197,7 +202,7 @@ FORWARDS = SHARED_FORWARDS | {
 }
 
 
-def routes(model: WanTransformer3DModel) -> Routes:
+def routes(model: Transformer) -> Routes:
     if getattr(model, "_parallel_config", None) is not None:
         raise Unknown("it is split across GPUs by context parallelism")
     expect(model.norm_out, FP32LayerNorm)

@@ -6,11 +6,10 @@ Stock code still cuts the clip into chunks and tiles. Within a chunk, the encode
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
@@ -37,7 +36,7 @@ def _streamed(forward: Forward) -> Forward:
 
 
 def _causal(module: wan.WanCausalConv3d, x: Tensor, stream: Stream, residual: Tensor | None = None) -> Tensor:
-    left, right, top, bottom, before, after = module._padding
+    left, right, top, bottom, before, after = map(int, module._padding)
     return stream.convolve(module, x, (before, after, top, bottom, left, right), residual)
 
 
@@ -77,7 +76,7 @@ def _resample(self: wan.WanResample, x: Tensor, stream: Stream, residual: Tensor
     return x
 
 
-def _in_turn(blocks: Sequence[nn.Module | None], x: Tensor, stream: Stream) -> Tensor:
+def _in_turn(blocks: Iterable[nn.Module | None], x: Tensor, stream: Stream) -> Tensor:
     for block in blocks:
         x = x if block is None else block(x, stream=stream)
     return x
@@ -198,7 +197,7 @@ ABSORBED = {
 def _is_whole(half: nn.Module) -> bool:
     """False if a layer has been wrapped or swapped since routing (by a LoRA, say), or if dropout is live."""
     return all(
-        is_routed(module) or (type(module) in ABSORBED and not (module.training and getattr(module, "p", 0)))
+        is_routed(module) or (type(module) in ABSORBED and not (module.training and getattr(module, "p", 0) > 0))
         for module in half.modules()
     )
 
@@ -208,7 +207,7 @@ def _latent_convolution(self: wan.WanCausalConv3d, x: Tensor) -> Tensor:
     return unpadded_convolution(self, x).contiguous()
 
 
-def routes(vae: AutoencoderKLWan) -> Routes:
+def routes(vae: Any) -> Routes:
     lone = [vae.quant_conv, vae.post_quant_conv]
     modules = [module for half in (vae.encoder, vae.decoder) if half is not None for module in half.modules()]
     for module in (*modules, *lone):

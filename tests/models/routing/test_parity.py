@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support.kernel_checks import DEVICE, DTYPES, ON_GPU
-from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding, error
 from torch.overrides import TorchFunctionMode
 
 import wgpui_kernels as kernels
+from support.kernel_checks import DEVICE, DTYPES, ON_GPU
+from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding, error
 from wgpui_models import route, unroute
 from wgpui_models.routing import wan_vae
 

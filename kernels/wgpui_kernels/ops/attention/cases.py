@@ -28,6 +28,7 @@ CASES = {
     "one token": _case(1, 1, 1, 1, 64),
     "a token past the tile": _case(1, 129, 129, 2, 128),
     "cross, a token short of the tile, strided": _case(2, 31, 127, 2, 64, packed=True),
+    "several tiles of keys, grouped": _case(1, 65, 600, 2, 64, group=2),
     "key mask, head of 24": _case(2, 17, 70, 1, 24, masked=True),
     "causal, grouped": _case(1, 70, 70, 4, 32, group=2, causal=True),
     "causal, after cached keys": _case(1, 5, 140, 1, 32, causal=True),

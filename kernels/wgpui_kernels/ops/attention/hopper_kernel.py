@@ -92,7 +92,6 @@ def _attend(
     scale: gl.tensor,
     GROUP: gl.constexpr,
     FIXED: gl.constexpr,
-    MMA_SUM: gl.constexpr,
     HOLD_QUERY: gl.constexpr,
 ) -> None:
     q_tiles, q_ring, k_tiles, k_ring, v_tiles, v_ring, ones = shared
@@ -112,8 +111,6 @@ def _attend(
     weights = gl.exp2(scores * scale - peak[:, None])
     # The tensor cores sum the weights as they were rounded, so that a dominant one's rounding cancels.
     sums = gl.zeros([GROUP_ROWS, 8], gl.float32, accumulator_layout(8))
-    if not MMA_SUM:
-        weight_sum = gl.sum(weights, 1)
     total = gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, accumulator_layout(HEAD_DIM))
     rounded = gl.convert_layout(weights.to(q_tiles.dtype), WEIGHTS)
     unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, SCORES)
@@ -125,37 +122,25 @@ def _attend(
             query, matrix(k_tiles, k_slot).permute((1, 0)), unused, use_acc=False, is_async=True
         )
         next_total = warpgroup_mma(rounded, matrix(v_tiles, v_slot), total, is_async=True)
-        if MMA_SUM:
-            next_sums = warpgroup_mma(rounded, ones.permute((1, 0)), sums, is_async=True)
-        scores = warpgroup_mma_wait(1 + MMA_SUM, deps=[next_scores])
+        next_sums = warpgroup_mma(rounded, ones.permute((1, 0)), sums, is_async=True)
+        scores = warpgroup_mma_wait(2, deps=[next_scores])
         release(k_ring, k_slot)
         if not FIXED:
             new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
             fade, peak = gl.exp2(peak - new_peak), new_peak
-            if not MMA_SUM:
-                weight_sum *= fade
         weights = gl.exp2(scores * scale - peak[:, None])
-        if not MMA_SUM:
-            weight_sum += gl.sum(weights, 1)
         # This wait is a branch, which stops ptxas from moving the softmax below the wait that follows.
         next_v_slot = arrived(v_ring, turn)
-        if MMA_SUM:
-            total, sums, weights = warpgroup_mma_wait(0, deps=[next_total, next_sums, weights])
-        else:
-            total, weights = warpgroup_mma_wait(0, deps=[next_total, weights])
+        total, sums, weights = warpgroup_mma_wait(0, deps=[next_total, next_sums, weights])
         release(v_ring, v_slot)
         v_slot = next_v_slot
         if not FIXED:
             total *= _rows_of(fade, total)
-            if MMA_SUM:
-                sums *= _rows_of(fade, sums)
+            sums *= _rows_of(fade, sums)
         rounded = gl.convert_layout(weights.to(q_tiles.dtype), WEIGHTS)
 
     total = warpgroup_mma(rounded, matrix(v_tiles, v_slot), total)
-    if MMA_SUM:
-        row_sum = gl.sum(warpgroup_mma(rounded, ones.permute((1, 0)), sums), 1) / 8
-    else:
-        row_sum = weight_sum
+    row_sum = gl.sum(warpgroup_mma(rounded, ones.permute((1, 0)), sums), 1) / 8
     total *= _rows_of(gl.where(row_sum < LARGEST_SUM, 1.0 / row_sum, float("nan")), total)
     matrix(q_tiles, GROUP).store(total.to(q_tiles.dtype))
     fence_async_shared()
@@ -176,7 +161,6 @@ def hopper_attention(
     group: gl.int32,
     scale: gl.float32,
     FIXED: gl.constexpr,
-    MMA_SUM: gl.constexpr,
     HOLD_QUERY: gl.constexpr,
     REPAIR: gl.constexpr,
 ) -> None:
@@ -204,8 +188,8 @@ def hopper_attention(
     place = (batch, head, first_query)
     gl.warp_specialize(
         [
-            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, MMA_SUM, HOLD_QUERY)),
-            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, MMA_SUM, HOLD_QUERY)),
+            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, HOLD_QUERY)),
+            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, HOLD_QUERY)),
             (_copy_keys_and_values, (k, v, shared, (batch, head // group), blocks, sample, FIXED)),
         ],
         [4, 1],

@@ -2,6 +2,7 @@ import math
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from wgpui_kernels.declaration import Config
@@ -33,7 +34,16 @@ def reservation(target: Target, large: bool, *args: Any) -> str:
     return "PyTorch's fused attention is kept until a tuning finds Triton faster"
 
 
-def candidates(target: Target, q: Tensor, *rest: Any) -> list[Config]:
+def _warp_specialised(dtype: torch.dtype) -> list[Config]:
+    # With the queries held in registers, the ptxas of Triton 3.9 runs out of them and stops overlapping the products.
+    holds = (1, 0) if triton.__version__.startswith("3.6.") else (0, 1)
+    fixed = [(1, hold) for hold in holds] if dtype == torch.bfloat16 else []  # fp16 lacks the range
+    return table("FIXED HOLD_QUERY", [*fixed, (0, holds[0])], GLUON=1)
+
+
+def candidates(
+    target: Target, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float
+) -> list[Config]:
     head_dim, fp32 = q.shape[-1], q.dtype == torch.float32
     descriptors = int(target.descriptors and head_dim * q.element_size() % 16 == 0)
     if head_dim > WHOLE_HEAD:
@@ -41,7 +51,11 @@ def candidates(target: Target, q: Tensor, *rest: Any) -> list[Config]:
         return table(WIDE_TILE, tiles, DESCRIPTORS=descriptors)
     block = max(16, power_of_two(head_dim))
     narrow = FP32 if fp32 else ROOMY if target.roomy else COMPACT
-    return table(TILE, narrow, BLOCK_D=block, BLOCK_V=block, DESCRIPTORS=descriptors)
+    plain = table(TILE, narrow, BLOCK_D=block, BLOCK_V=block, DESCRIPTORS=descriptors)
+    unmasked = key_mask is None and not causal and window < 0
+    if target.warp_groups and unmasked and not fp32 and head_dim in (64, 128):
+        return _warp_specialised(q.dtype) + plain
+    return plain
 
 
 def _readable(tensor: Tensor, unit: int) -> Tensor:
@@ -53,24 +67,6 @@ def _readable(tensor: Tensor, unit: int) -> Tensor:
     )
 
 
-def _hopper_launches(config: Config, out: Tensor, sources: list[Tensor], scale: float) -> list[Launch]:
-    # Gluon is experimental: only its own launches depend on it.
-    from wgpui_kernels.ops.attention.hopper_kernel import BLOCK_N, hopper_attention
-    from wgpui_kernels.ops.hopper import GROUP_ROWS, swizzled_descriptor
-
-    (batch, queries, heads, head_dim), (_, keys, key_heads, _) = out.shape, sources[1].shape
-    descriptors = [
-        swizzled_descriptor(tensor.transpose(1, 2), [1, 1, tokens.value, head_dim])
-        for tensor, tokens in zip((*sources, out), (GROUP_ROWS, BLOCK_N, BLOCK_N, GROUP_ROWS), strict=True)
-    ]
-    args = (*descriptors, out, queries, keys, heads, heads // key_heads, scale * math.log2(math.e))
-    passes = [{"FIXED": config["FIXED"], "MMA_SUM": config["MMA_SUM"], "HOLD_QUERY": config["HOLD_QUERY"], "REPAIR": 0}]
-    if config["FIXED"]:
-        passes.append({"FIXED": 0, "MMA_SUM": 0, "HOLD_QUERY": 1, "REPAIR": 1})
-    programs = batch * heads * ceil_div(queries, 2 * GROUP_ROWS.value)
-    return [Launch(hopper_attention, programs, args, constants) for constants in passes]
-
-
 def prepare(
     config: Config, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float
 ) -> tuple[Tensor, list[Launch]]:
@@ -78,7 +74,9 @@ def prepare(
     out, unit = empty_dense(q), stride_unit(head_dim)
     sources: list[Any] = [_readable(tensor, unit) for tensor in (q, k, v)]
     if config.get("GLUON"):
-        return out, _hopper_launches(config, out, sources, scale)
+        from wgpui_kernels.ops.attention import hopper_host  # Gluon is experimental: only its own launches import it
+
+        return out, hopper_host.launches(config, out, sources, scale)
     strides = [stride // unit for source in sources for stride in source.stride()[:3]]
     if config["DESCRIPTORS"]:
         tiles = ("BLOCK_M", "BLOCK_D"), ("BLOCK_N", "BLOCK_D"), ("BLOCK_N", "BLOCK_V")

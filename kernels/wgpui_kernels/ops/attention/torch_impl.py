@@ -22,9 +22,9 @@ def _visible(q: Tensor, k: Tensor, first: int, key_mask: Tensor | None, causal: 
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
-    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
     grouped = q.shape[2] != k.shape[2]
-    out = F.scaled_dot_product_attention(*heads_first, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     if mask is not None:  # backends disagree on a query that sees no key
         out = out.masked_fill(~mask.any(-1, keepdim=True), 0)
     return out.transpose(1, 2)

@@ -3,6 +3,9 @@
 With few output channels, a convolution that fetches its pixels again for every tap is bound by the L2 cache.
 """
 
+# Tuples grow as Gluon unrolls a loop, which mypy cannot follow.
+# mypy: disable-error-code="assignment, has-type"
+
 from dataclasses import dataclass
 
 from triton.experimental import gluon
@@ -37,7 +40,6 @@ class Shape:
     block_n: gl.constexpr
     tail_n: gl.constexpr
     block_k: gl.constexpr
-    in_registers: gl.constexpr  # a row of pixels is read from shared memory once, and not once per product
     channel_tiles: gl.constexpr
     depth_tiles: gl.constexpr
 
@@ -52,10 +54,9 @@ def _shape(
     block_n: int,
     tail_n: int,
     block_k: int,
-    in_registers: bool,
 ) -> Shape:
     tiles = -(-c_out // (block_n + tail_n)), -(-c_in // block_k)
-    return Shape(*map(gl.constexpr, (c_out, taps_t, relu, rows, block_n, tail_n, block_k, in_registers, *tiles)))
+    return Shape(*map(gl.constexpr, (c_out, taps_t, relu, rows, block_n, tail_n, block_k, *tiles)))
 
 
 @gluon.jit
@@ -123,16 +124,14 @@ def _step(totals: gl.tuple, shared: gl.tuple, slot: gl.tensor, GROUP: gl.constex
     PARTS: gl.constexpr = 2 if SHAPE.tail_n > 0 else 1
     for row in gl.static_range(ROWS + 2):
         pixels = matrix(pixel_tiles, slot * (2 * ROWS + 2) + (GROUP * ROWS + row))
-        if SHAPE.in_registers:
-            pixels = pixels.load(gl.DotOperandLayout(0, accumulator_layout(SHAPE.block_n), 2))
+        pixels = pixels.load(gl.DotOperandLayout(0, accumulator_layout(SHAPE.block_n), 2))
         for down in gl.static_range(max(0, row - ROWS + 1), min(3, row + 1)):
             totals = _add_product(totals, row - down, pixels, matrix(filter_tiles, slot * 3 + down))
             if PARTS == 2:
                 totals = _add_product(totals, ROWS + row - down, pixels, matrix(tail_tiles, slot * 3 + down))
-        if SHAPE.in_registers:
-            if row > 0:  # finishing the row before frees its registers for the next
-                warpgroup_mma_wait(PARTS * (min(3, row + 1) - max(0, row - ROWS + 1)), deps=[before])  # noqa: F821
-            before = pixels  # noqa: F841
+        if row > 0:  # finishing the row before frees its registers for the next
+            warpgroup_mma_wait(PARTS * (min(3, row + 1) - max(0, row - ROWS + 1)), deps=[before])  # noqa: F821
+        before = pixels  # noqa: F841
     return warpgroup_mma_wait(0, deps=totals)
 
 
@@ -223,10 +222,9 @@ def hopper_conv(
     TAIL_N: gl.constexpr,
     BLOCK_K: gl.constexpr,
     SLOTS: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
 ) -> None:
     """Each program takes tiles of 2 × ROWS rows of 64 pixels until none are left."""
-    SHAPE: gl.constexpr = _shape(C_IN, C_OUT, TAPS_T, RELU, ROWS, BLOCK_N, TAIL_N, BLOCK_K, IN_REGISTERS)
+    SHAPE: gl.constexpr = _shape(C_IN, C_OUT, TAPS_T, RELU, ROWS, BLOCK_N, TAIL_N, BLOCK_K)
     filter_tiles = new_tiles(filters, 3 * SLOTS)
     tail_tiles = new_tiles(tail_filters, 3 * SLOTS) if TAIL_N > 0 else filter_tiles
     shared = (new_ring(SLOTS), new_tiles(x, (2 * ROWS + 2) * SLOTS), filter_tiles, tail_tiles)

@@ -27,26 +27,21 @@ def reservation(target: Target, large: bool, x: Tensor, *rest: Any) -> str | Non
     return None if large else "cuDNN keeps small convolutions until a tuning finds Triton faster"
 
 
-def candidates(
-    target: Target,
-    x: Tensor,
-    filters: Tensor,
-    bias: Any,
-    history: Any,
-    residual: Any,
-    padding: Any,
-    stride: Sequence[int],
-    mode: str,
-    *rest: Any,
-) -> list[Config]:
+def candidates(target: Target, x: Tensor, filters: Tensor, bias: Tensor | None, *rest: Any) -> list[Config]:
+    _, _, _, stride, mode, upsample, _ = rest
     c_in, c_out = x.shape[-1], filters.shape[1]
     # A descriptor reads whole tiles of neighbouring pixels, and fills only with zeros.
-    descriptors = (
-        target.descriptors and mode == "zeros" and tuple(stride[1:]) == (1, 1) and c_in * x.element_size() % 16 == 0
-    )
+    readable = mode == "zeros" and tuple(stride[1:]) == (1, 1) and c_in * x.element_size() % 16 == 0
+    descriptors = target.descriptors and readable
     if x.dtype == torch.float32:
         return launches.fp32(c_in, c_out, descriptors)
-    return launches.roomy(c_in, c_out) if descriptors and target.roomy else launches.compact(c_in, c_out, descriptors)
+    if not (descriptors and target.roomy):
+        return launches.compact(c_in, c_out, descriptors)
+    plain = launches.roomy(c_in, c_out)
+    if not target.warp_groups or filters.shape[3:5] != (3, 3) or stride[0] != 1 or upsample or bias is None:
+        return plain
+    reusing = launches.row_reusing(c_in, c_out)
+    return reusing + plain if c_out <= 96 else plain + reusing
 
 
 def prepare(
@@ -66,7 +61,7 @@ def prepare(
     frames, height, width = output_size(x, filters, padding, stride, upsample)
     out, up = x.new_empty(len(x), frames, height, width, c_out), 2 if upsample else 1
     if config.get("GLUON"):
-        from wgpui_kernels.ops.conv import hopper_host  # Gluon is experimental: only its own launches depend on it
+        from wgpui_kernels.ops.conv import hopper_host  # Gluon is experimental: only its own launches import it
 
         assert bias is not None
         return out, hopper_host.launches(config, out, x, filters, bias, history, residual, padding, relu)

@@ -47,13 +47,26 @@ def roomy(c_in: int, c_out: int) -> list[Config]:
     k = _depth(c_in, 64)
     stages = 4 if k == 64 else 6
     if c_out <= 64:
-        tiles = [(16, 16, 64, 0, k, 4, stages // 2), (8, 16, 64, 0, k, 4, 4), (8, 32, 64, 0, k, 4, stages // 2 + 1)]
+        tiles = [(16, 16, 64, 0, k, 4, stages // 2), (8, 16, 64, 0, k, 4, 4)]
     elif c_out % 256 == 0:
         tiles = [(8, 32, 128, 0, k, 8, stages), (16, 16, 128, 0, k, 8, stages), (8, 16, 256, 0, k, 8, stages)]
-        tiles.append((8, 16, 128, 0, k, 4, 3))
     elif ceil_div(c_out, 192) * 192 <= ceil_div(c_out, 128) * 128:
-        tiles = [(8, 16, 128, 64, k, 4, stages // 2), (16, 16, 128, 64, k, 8, 3), (8, 32, 128, 64, k, 8, 3)]
+        tiles = [(8, 16, 128, 64, k, 4, stages // 2), (8, 32, 128, 64, k, 8, 3)]
         tiles.append((8, 16, 128, 0, k, 4, 3))
     else:
-        tiles = [(16, 16, 128, 0, k, 8, stages), (8, 32, 128, 0, k, 8, stages), (8, 16, 128, 0, k, 4, 3)]
+        tiles = [(16, 16, 128, 0, k, 8, stages), (8, 16, 128, 0, k, 4, 3)]
     return table(TILE, tiles, DESCRIPTORS=1, TRANSPOSED=1)
+
+
+def row_reusing(c_in: int, c_out: int) -> list[Config]:
+    """Hopper's warp-specialised kernel. Up to 96 output channels it wins by far; above, only on wide pictures."""
+    deep = c_in % 64 == 0
+    if c_out <= 16:
+        tiles = [(2, 16, 0, 64, 4) if deep else (8, 16, 0, 32, 2)]
+    elif c_out <= 64:
+        tiles = [(4, power_of_two(c_out), 0, 32, 3)]
+    elif c_out <= 96:
+        tiles = [(3, 64, 32, 32, 4), (4, 64, 32, 32, 3)]
+    else:
+        tiles = [(2, 128, 0, 64, 2)] if deep and c_out % 128 == 0 else []
+    return table("ROWS BLOCK_N TAIL_N BLOCK_K SLOTS", tiles, GLUON=1)

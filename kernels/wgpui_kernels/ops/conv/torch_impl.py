@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wgpui_kernels.ops.conv.geometry import is_folded, output_size
+from wgpui_kernels.ops.layout import tf32_switches
 
 CHANNELS_FIRST, CHANNELS_LAST = (0, 4, 1, 2, 3), (0, 2, 3, 4, 1)
 
 
 def uses_tf32(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and x.device.type != "cpu" and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return x.dtype == torch.float32 and x.device.type != "cpu" and tf32_switches()[1]
 
 
 def _doubled(x: Tensor, height: int, width: int) -> Tensor:

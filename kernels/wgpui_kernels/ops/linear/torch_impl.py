@@ -2,6 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wgpui_kernels.ops.layout import tf32_switches
+
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
     out = F.linear(x, weight, bias)
@@ -22,4 +24,4 @@ def gelu_(x: Tensor) -> Tensor:
 
 
 def uses_tf32(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and x.device.type != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return x.dtype == torch.float32 and x.device.type != "cpu" and tf32_switches()[0]

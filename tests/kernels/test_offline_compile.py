@@ -1,0 +1,38 @@
+"""The default launches, compiled for GPUs that are not here. The interpreter must be off, hence the subprocess."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from wgpui_kernels import declared_ops
+
+pytest.importorskip("triton")
+
+
+def without_interpreter(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+def test_defaults_fit_load_wide_and_serve_every_size(target):
+    done = without_interpreter("-m", "wgpui_kernels.offline", "--targets", target, "--dtypes", "bfloat16")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(": ok") == sum(len(op.benchmarks) for op in declared_ops().values())
+
+
+def test_the_checks_notice_a_launch_that_is_too_big_or_specialised():
+    program = """
+import torch, triton
+from wgpui_kernels import declared_ops, offline, targets
+from wgpui_kernels.ops.linear import host
+host.linear = triton.jit(host.linear.fn)
+op, tiny = declared_ops()["linear"], targets.TARGETS["sm_86"]._replace(shared_memory=1000)
+print(*offline.faults(tiny, op, op.benchmarks["Wan 1.3B projection"], torch.bfloat16))
+"""
+    done = without_interpreter("-c", program)
+    assert "bytes of shared memory" in done.stdout, done.stderr
+    assert "compiles again" in done.stdout
