@@ -159,7 +159,9 @@ def check_player(page):
     player.get_by_role("button", name="Play").click()
     wait_for(lambda: min(state("played.length")) > 0, "every clip to play")
     player.get_by_role("button", name="Pause").click()
-    assert len(set(state("currentTime"))) == 1
+    frame = int(player.get_by_label("Frame").input_value())
+    assert state("paused") == [True] * 3
+    wait_for(lambda: [int(time * 16) for time in state("currentTime")] == [frame] * 3, "all to stop on one frame")
 
     player.get_by_role("button", name="Wipe").click()
     player.get_by_label("Wipe position").fill("25")

@@ -56,6 +56,12 @@ if (!customElements.get("wgpui-player")) {
             this.find(".play").onclick = () => (this.playing ? this.stopAt(this.frame) : this.play());
             this.find(".scrubber").oninput = (event) => this.stopAt(Number(event.target.value));
             this.videos[0].onended = () => this.playing && this.play(0);
+            // A clip can run on for a moment after it is paused, and so end up on the next frame.
+            for (const video of this.videos) {
+                video.ontimeupdate = () => {
+                    if (!this.playing && !video.seeking && this.frameOf(video) !== this.stoppedAt) this.seek(this.stoppedAt);
+                };
+            }
             for (const button of views) {
                 button.onclick = () => {
                     stage.dataset.view = button.dataset.view;
@@ -66,10 +72,11 @@ if (!customElements.get("wgpui-player")) {
 
         // A page that shows another job changes the attributes one by one, so wait until it has set them all.
         attributeChangedCallback() { queueMicrotask(() => this.load()); }
-        disconnectedCallback() { this.playing = false; }
+        disconnectedCallback() { if (this.playing) this.stopAt(this.frame); }
 
         number(name) { return Number(this.getAttribute(name)); }
-        get frame() { return Math.min(Math.floor(this.videos[0].currentTime * this.number("fps")), this.number("frames") - 1); }
+        frameOf(video) { return Math.min(Math.floor(video.currentTime * this.number("fps") + 0.01), this.number("frames") - 1); }
+        get frame() { return this.frameOf(this.videos[0]); }
 
         load() {
             const titles = [this.getAttribute("left-title"), this.getAttribute("right-title"),
@@ -88,6 +95,7 @@ if (!customElements.get("wgpui-player")) {
 
         stopAt(frame) {
             this.playing = false;
+            this.stoppedAt = frame;
             this.videos.forEach((video) => video.pause());
             this.seek(frame);
             this.show(frame);
