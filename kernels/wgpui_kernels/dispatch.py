@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -41,8 +42,6 @@ class _State:
         self.bindings: dict[Hashable, Binding] = {}  # by signature
         self.revision = 0  # of the tuning file, when the choices were made
         self.rehearsed: set[Hashable] = set()
-        self.rehearsing = False
-        self.observer: Callable[[Op, Args], None] | None = None
 
     def forget(self) -> None:
         self.choices.clear()
@@ -55,7 +54,12 @@ class _State:
             self.forget()
 
 
-_state = _State()
+class _ThisThread(threading.local):
+    rehearsing = False
+    observer: Callable[[Op, Args], None] | None = None
+
+
+_state, _thread = _State(), _ThisThread()
 
 
 def entry_point(op: Op) -> Callable[..., Any]:
@@ -87,13 +91,13 @@ def _signature(args: Sequence[Any]) -> tuple[Hashable, ...]:
 
 def _call(op: Op, args: Args) -> Any:
     state, first = _state, args[0]
-    if state.rehearsing:
+    if _thread.rehearsing:
         op.check(*args)
         _start_both_sizes(op, args)
         return op.blank(*args)
     if state.revision != tuned.revision:
         state.forget()
-    key = op, policy(), _signature(args), first.dtype is torch.float32 and tf32_switches()
+    key = op, policy(), _signature(args), first.dtype is torch.float32 and first.is_cuda and tf32_switches()
     binding = state.bindings.get(key)
     if binding is None:
         op.check(*args)
@@ -102,8 +106,8 @@ def _call(op: Op, args: Args) -> Any:
         if len(state.bindings) >= MAX_BINDINGS:
             state.bindings.clear()
         binding = state.bindings[key] = _bind(op, args)
-    if state.observer:
-        state.observer(op, args)
+    if _thread.observer:
+        _thread.observer(op, args)
     try:
         return _recorded(op.name, binding, first.device, args) if recorder.active else binding.run(*args)
     except torch.OutOfMemoryError:
@@ -120,7 +124,7 @@ def _call(op: Op, args: Args) -> Any:
 
 def run_outside(op: str, reason: str, cost: Cost, device: torch.device, run: Callable[[], Any]) -> Any:
     """Run PyTorch code that stands in for an op, and record it as that op on native."""
-    if _state.rehearsing:
+    if _thread.rehearsing:
         return run()
     passed_over = None if policy().family_for(op) == "native" else reason
     return _recorded(op, Binding(Choice("native", None, passed_over), run, cost), device, ())
@@ -230,17 +234,17 @@ def compile_ahead(model: Hashable, like: torch.Tensor, rehearse: Callable[[], ob
     `model` stands for the constants. The ops return uninitialised outputs meanwhile, so `rehearse` must leave no state.
     """
     state = _state
-    if is_compiling() or state.rehearsing or not like.is_cuda:
+    if is_compiling() or _thread.rehearsing or not like.is_cuda:
         return
     state.refresh()
     key = model, policy(), like.dtype, like.device
     if key in state.rehearsed:
         return
-    state.rehearsing = True
+    _thread.rehearsing = True
     try:
         rehearse()
     finally:
-        state.rehearsing = False
+        _thread.rehearsing = False
     state.refresh()  # the rehearsal may have been the first to read the tuning file
     state.rehearsed.add(key)
 
@@ -248,11 +252,11 @@ def compile_ahead(model: Hashable, like: torch.Tensor, rehearse: Callable[[], ob
 @contextmanager
 def observing(observer: Callable[[Op, Args], None]) -> Iterator[None]:
     """Show each call to `observer` before it runs."""
-    previous, _state.observer = _state.observer, observer
+    previous, _thread.observer = _thread.observer, observer
     try:
         yield
     finally:
-        _state.observer = previous
+        _thread.observer = previous
 
 
 def reset() -> None:

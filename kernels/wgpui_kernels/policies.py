@@ -45,7 +45,10 @@ def _one_of(names: Collection[str], typed: str, what: str) -> str:
 
 
 def use(family: str, precision: str = "exact", overrides: Mapping[str, str] | None = None) -> _Restore:
-    """Set the policy: until the block ends when used with `with`, otherwise for good."""
+    """Set the policy: until the block ends when used with `with`, otherwise for good.
+
+    It holds for the whole process, so change it between a model's calls, and from one thread.
+    """
     from wgpui_kernels.ops import declared_ops  # the ops import this module
 
     global _current

@@ -1,5 +1,6 @@
 """The tuning file: each shape class's winner, per GPU, library versions and kernel source."""
 
+import functools
 import json
 import logging
 import time
@@ -86,6 +87,7 @@ class TuningFile:
         self._write({key: other for key, other in self._current().items() if other != entry})
 
     def reset(self) -> None:
+        self.path.unlink(missing_ok=True)
         self._write({})
 
     def export_to(self, path: Path | str) -> None:
@@ -100,7 +102,10 @@ class TuningFile:
         return len(new)
 
     def _write(self, entries: dict[tuple[Setup, str], Entry]) -> None:
-        write_atomically(self.path, _encode(entries.values()))
+        try:
+            write_atomically(self.path, _encode(entries.values()))
+        except OSError as error:
+            _warn_unsaved(self.path, error.strerror)
         self._entries, self._read_at = entries, self._stamp()
         _changed()
 
@@ -132,6 +137,11 @@ class TuningFile:
             logger.warning("%s; going on without it", error)
         else:
             logger.warning("%s; it is now %s, and kernels will need tuning again", error, aside.name)
+
+
+@functools.cache
+def _warn_unsaved(path: Path, cause: str | None) -> None:
+    logger.warning("%s cannot be written (%s): tuning results will last only as long as this process", path, cause)
 
 
 _files: dict[Path, TuningFile] = {}
@@ -180,7 +190,7 @@ def _decode(path: Path) -> list[Entry]:
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise ValueError("it is some other JSON file")
         if stored["version"] != FORMAT_VERSION:
-            raise ValueError(f"its format is version {stored['version']}, and this wgpui reads {FORMAT_VERSION}")
+            raise ValueError(f"its format is version {stored['version']!r}, and this wgpui reads {FORMAT_VERSION}")
         return [_entry(row) for row in stored["entries"]]
     except KeyError as error:
         raise ValueError(f"{path.name} cannot be read as tuning results: {error} is missing") from error

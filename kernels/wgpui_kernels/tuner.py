@@ -87,6 +87,8 @@ class _Collector:
         device, shape_class = args[0].device, op.shape_class(args)
         entry = None if self.force else tuning_file().find(shape_class, op.source_hash, device)
         refused = choice.refusal(op, "triton", args)
+        if entry and not refused and entry.best("triton") is None:
+            entry = None  # every candidate failed then, perhaps on a full disk: try again
         if refused:
             challengers = [Choice("triton", None, refused)]
         else:
@@ -144,13 +146,21 @@ def _tune_class(met: _Met) -> TuningResult:
         return replace(_summary(met, met.entry), reused=True)
     assert met.sample is not None
     sample, met.sample = met.sample, None
+    if failure := choice.failures.get((met.op.name, "triton")):  # it may work in the next process
+        return _skipped(met, f"Triton was set aside after it failed with {failure}")
     try:
-        entry = _measure(met, copy_to(sample, met.device))
+        judge = Judge(met.op, copy_to(sample, met.device))
+        if math.isinf(judge.stock_error):
+            return _skipped(met, "its call gave NaN or infinity on stock PyTorch too, so nothing can be checked")
+        entry = _measure(met, judge)
     except torch.OutOfMemoryError:
-        skipped = "there is too little free memory to check its candidates"
-        return TuningResult(met.op.name, met.shape, met.calls, None, None, met.untuned.family, None, (), False, skipped)
+        return _skipped(met, "there is too little free memory to check its candidates")
     tuning_file().store([entry])
     return _summary(met, entry)
+
+
+def _skipped(met: _Met, why: str) -> TuningResult:
+    return TuningResult(met.op.name, met.shape, met.calls, None, None, met.untuned.family, None, (), skipped=why)
 
 
 def _verify(judge: Judge, contender: Choice) -> Candidate:
@@ -166,9 +176,9 @@ def _verify(judge: Judge, contender: Choice) -> Candidate:
     return Candidate(contender.family, config, None, error if math.isfinite(error) else None, rejected)
 
 
-def _measure(met: _Met, args: Args) -> Entry:
-    op = met.op
-    candidates = list(map(functools.partial(_verify, Judge(op, args)), met.contenders))
+def _measure(met: _Met, judge: Judge) -> Entry:
+    op, args = met.op, judge.args
+    candidates = [_verify(judge, contender) for contender in met.contenders]
     passed = [index for index, candidate in enumerate(candidates) if not candidate.rejected]
     runs = [functools.partial(dispatch.runner(op, met.contenders[index], args), *args) for index in passed]
     for index, ms in zip(passed, median_ms(runs, met.device) if runs else [], strict=True):

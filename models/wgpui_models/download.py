@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
+from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm
 
 from wgpui_models import folders, hub
 from wgpui_models.errors import Cancelled, Refusal
 from wgpui_models.spec import ModelSpec
+
+ABANDONED_AFTER_S = 120
 
 
 def is_downloaded(spec: ModelSpec) -> bool:
@@ -62,6 +66,7 @@ def download(
             report(int(self.n))
 
     with hub.explained(spec.repo), _without_xet():
+        _clear_partial_files(spec.repo)
         _check_space(spec, total - done)
         report(0)
         folder = hub.fetch_configs(spec.repo, listing)
@@ -89,6 +94,14 @@ def _missing(repo: str, listing: hub.Listing) -> dict[str, int]:
         for name, size in listing.files.items()
         if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=listing.commit), str)
     }
+
+
+def _clear_partial_files(repo: str) -> None:
+    """A killed download leaves gigabytes under a random name that nothing reads again. A live one keeps writing."""
+    blobs = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model") / "blobs"
+    for partial in blobs.glob("*.*.incomplete"):
+        if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_S:
+            partial.unlink(missing_ok=True)
 
 
 def _check_space(spec: ModelSpec, needed: int) -> None:

@@ -53,6 +53,12 @@ class LoadedModel:
 
     def place(self, wanted: Placement) -> None:
         roles = {name: component.role for name, component in self.family.COMPONENTS.items()}
+        leaving = [
+            name
+            for name, module in self.modules().items()
+            if not wanted.keeps_on_device(roles[name]) and next(module.parameters()).is_cuda
+        ]
+        _check_host_memory(self.spec, sum(self.weight_bytes[name] for name in leaving))
         try:
             placement.apply(wanted, self.modules(), roles, self.device)
             self.placement = wanted

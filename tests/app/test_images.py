@@ -1,5 +1,6 @@
 import random
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -149,3 +150,21 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, suffix):
         except Refusal:
             refused += 1
     assert refused
+
+
+def test_a_tag_of_the_wrong_type_does_not_stop_a_photo_from_turning(tmp_path):
+    orientation, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    path = saved(quadrants().transpose(Image.Transpose.ROTATE_90), tmp_path / "photo.jpg", exif=exif)
+    assert_is_quadrants(read_image(path))
+
+
+def test_32_bit_integers_of_8_bit_range_keep_their_tone(tmp_path):
+    assert read_image(saved(Image.new("I", (4, 4), 200), tmp_path / "grey.tiff")).getpixel((0, 0)) == (200, 200, 200)
+
+
+def test_without_pillow_heif_an_unknown_file_names_the_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    (tmp_path / "photo.heic").write_bytes(b"not one of the usual formats")
+    with pytest.raises(Refusal, match="pip install pillow-heif"):
+        read_image(tmp_path / "photo.heic")

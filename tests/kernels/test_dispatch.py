@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -232,3 +234,17 @@ def test_a_missing_compiler_or_header_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", sys.executable)
     monkeypatch.setattr(targets.sysconfig, "get_paths", lambda: {"include": str(tmp_path)})
     assert "Python.h" in targets._missing_toolchain().reason
+
+
+def test_a_rehearsal_does_not_blank_another_threads_calls(draw):
+    x, seen = draw(1, 4, 8), []
+    on_a_gpu = SimpleNamespace(is_cuda=True, dtype=x.dtype, device=x.device)
+
+    def rehearse():
+        with ThreadPoolExecutor(1) as other_thread:
+            seen.extend((ran(lambda: channel_norm(x)), other_thread.submit(ran, lambda: channel_norm(x)).result()))
+
+    with kernels.use("native"):
+        for _ in range(2):
+            kernels.compile_ahead("model", on_a_gpu, rehearse)
+    assert seen == [[], [("channel_norm", "native", None)]]

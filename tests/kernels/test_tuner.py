@@ -195,3 +195,18 @@ def test_bench_times_native_and_names_an_unknown_op():
     assert all((row.ms is None) == (DEVICE.type == "cpu") for row in rows if row.family == "triton")
     with pytest.raises(ValueError, match="unknown op 'norm'"):
         kernels.bench(["norm"])
+
+
+def test_a_call_that_cannot_be_checked_stores_nothing(x):
+    (result,) = kernels.tune(lambda: channel_norm(x * torch.inf)).results
+    assert "NaN" in result.skipped
+    assert kernels.tuning_file().entries() == []
+
+
+def test_a_home_that_cannot_be_written_still_tunes(x, used, own_home, monkeypatch, caplog):
+    own_home.write_text("a file, where the folder should be")
+    with_times(monkeypatch, 3.0, 2.0, 1.0)
+    kernels.tune(lambda: channel_norm(x))
+    assert call_with("auto", x).family == "triton"
+    assert used[-1] == OTHER
+    assert "cannot be written" in caplog.text

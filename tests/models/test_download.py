@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -128,3 +130,14 @@ def test_custom_code_is_refused_before_the_weights_are_fetched(hub):
     with pytest.raises(Refusal, match="custom code"):
         download(ROW)
     assert not any(name.endswith(".safetensors") for name, _ in hub.fetched)
+
+
+def test_what_a_killed_download_left_is_cleared_and_a_live_one_kept(hub):
+    spec = CATALOG["wan2.1-t2v-1.3b"]
+    blobs = Path(constants.HF_HUB_CACHE) / f"models--{spec.repo.replace('/', '--')}" / "blobs"
+    blobs.mkdir(parents=True)
+    for name in ("killed", "live"):
+        (blobs / f"etag.{name}.incomplete").write_bytes(b"part")
+    os.utime(blobs / "etag.killed.incomplete", (0, 0))
+    download(spec)
+    assert [path.name for path in blobs.glob("*.incomplete")] == ["etag.live.incomplete"]

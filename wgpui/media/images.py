@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from wgpui_models.errors import Refusal
 
@@ -14,6 +14,15 @@ MAX_FILE_BYTES = 300_000_000
 # Named, because some of Pillow's other readers (EPS) run an outside program on the file.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
 BACKGROUND = (255, 255, 255)
+TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_image(path: Path) -> Image.Image:
@@ -27,9 +36,13 @@ def read_image(path: Path) -> Image.Image:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), _open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Refusal(too_large)
-            return _to_srgb(ImageOps.exif_transpose(image))
+            return _to_srgb(_upright(image))
     except Image.DecompressionBombError as error:
         raise Refusal(too_large) from error
+    except ModuleNotFoundError as error:
+        raise Refusal(
+            f"{path.name} is not a JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF. For HEIC: pip install pillow-heif"
+        ) from error
     except UnidentifiedImageError as error:
         raise Refusal(
             f"{path.name} is not a picture that wgpui can read. Use JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF."
@@ -46,6 +59,13 @@ def _open(path: Path) -> Image.Image:
 
         pillow_heif.register_heif_opener()
         return Image.open(path, formats=["HEIF"])
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Not `exif_transpose`, which writes every tag out again, and fails on one that a camera mistyped."""
+    image.load()  # a TIFF turns itself as it loads, and drops the tag
+    turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _to_srgb(image: Image.Image) -> Image.Image:
@@ -69,7 +89,7 @@ def _to_srgb(image: Image.Image) -> Image.Image:
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips 16-bit grey at 255, which turns nearly all of it white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    white = 1.0 if image.mode == "F" else 65535.0
+    white = {"F": 1.0, "I": 255.0 if values.max() <= 255 else 65535.0}.get(image.mode, 65535.0)
     return Image.fromarray((values.clip(0) * (255 / max(white, values.max()))).round().astype(np.uint8))
 
 

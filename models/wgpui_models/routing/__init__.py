@@ -36,7 +36,6 @@ def route(target: DiffusionPipeline | nn.Module) -> RouteReport:
     """Route a pipeline's models, or one model. What the routing doesn't know stays stock, and is reported."""
     report = RouteReport()
     for name, model in _models(target).items():
-        filters.forget(model)
         try:
             if type(model) not in FAMILIES:
                 raise Unknown(f"there is no routing for {type(model).__name__}")

@@ -1,6 +1,8 @@
 """Puts a routed `forward` on a module instance, beneath any hooks, and takes it off again."""
 
+import copy
 import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import MethodType
@@ -29,6 +31,12 @@ class RoutedProcessor:
         vars(self.stock).update({name: value for name, value in vars(self).items() if name != "stock"})
         return self.stock
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.copy, (self.restored(),)  # stock, like the forwards that are pickled with it
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RoutedProcessor":
+        return type(self)(copy.deepcopy(self.restored(), memo))
+
 
 @dataclass
 class Routes:
@@ -41,11 +49,24 @@ class Routes:
 
 def runs_stock(module: nn.Module, *inputs: Any) -> bool:
     """The kernels have no gradients, and don't follow autocast."""
-    if kernels.policy().family == "stock" or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+    if kernels.policy().family == "stock":
         return True
-    if not torch.is_grad_enabled():
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        cause = "under torch.autocast: load the model in 16 bits instead"
+    elif torch.is_grad_enabled() and any(
+        value.requires_grad for value in (*inputs, *module.parameters()) if isinstance(value, Tensor)
+    ):
+        cause = "where gradients are needed: for inference, call it under torch.no_grad()"
+    else:
         return False
-    return any(value.requires_grad for value in (*inputs, *module.parameters()) if isinstance(value, Tensor))
+    if not torch.compiler.is_compiling():
+        _say_once(cause)
+    return True
+
+
+@functools.cache
+def _say_once(cause: str) -> None:
+    logging.getLogger(__name__).warning("A routed model runs its stock code %s.", cause)
 
 
 def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +81,7 @@ def routed(forward: Forward) -> Forward:
         chosen = stock_forward if runs_stock(self, *args, *kwargs.values()) else forward
         return chosen(self, *args, **kwargs)
 
+    routed_or_stock.__name__ = "forward"  # a method is pickled by its name, so a pickled model loads as stock
     routed_or_stock.is_routed = True  # type: ignore[attr-defined]
     return routed_or_stock
 

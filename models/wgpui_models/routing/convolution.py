@@ -25,8 +25,9 @@ def convolution(self: Conv, *args: Any, fused: dict[str, Any] | None = None, **k
 
 @routed
 def unpadded_convolution(self: nn.Conv3d, x: Tensor) -> Tensor:
-    """For a lone layer that stock code calls channels-first. The result is a view of channels-last memory."""
-    return _convolve(self, x.permute(0, 2, 3, 4, 1).contiguous()).permute(0, 4, 1, 2, 3)
+    """For a small, lone layer that stock code calls channels-first. The result is a view of channels-last memory."""
+    x = x.permute(0, 2, 3, 4, 1).contiguous()
+    return conv(x, pack_filter(self.weight), self.bias, stride=self.stride).permute(0, 4, 1, 2, 3)
 
 
 class Stream:

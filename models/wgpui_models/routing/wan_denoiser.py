@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from diffusers import WanTransformer3DModel
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_wan import (
@@ -19,7 +20,16 @@ from torch import Tensor, nn
 import wgpui_kernels as kernels
 from wgpui_kernels.ops.linear import linear
 from wgpui_kernels.ops.modulated_norm import gated_add
-from wgpui_models.routing.binding import RoutedProcessor, Routes, Unknown, expect, has_hooks, routed, runs_stock
+from wgpui_models.routing.binding import (
+    RoutedProcessor,
+    Routes,
+    Unknown,
+    expect,
+    has_hooks,
+    is_routed,
+    routed,
+    runs_stock,
+)
 from wgpui_models.routing.convolution import unpadded_convolution
 from wgpui_models.routing.denoiser import SHARED_FORWARDS, Context, Projection, Rope, attend
 
@@ -37,10 +47,13 @@ class RoutedWanAttnProcessor(RoutedProcessor, WanAttnProcessor):
         rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         # A backend that the user chose is theirs to keep. Wan's own blocks pass no mask.
-        users_own = (
-            self._attention_backend is not None or self._parallel_config is not None or attention_mask is not None
+        backend = self._attention_backend or _AttentionBackendRegistry._active_backend
+        unusual = (
+            backend != AttentionBackendName.NATIVE or self._parallel_config is not None or attention_mask is not None
         )
-        if users_own or runs_stock(attn, hidden_states, encoder_hidden_states):
+        if attn.add_k_proj is not None and encoder_hidden_states is not None:
+            unusual |= encoder_hidden_states.shape[1] < TEXT_TOKENS  # stock then splits the context its own way
+        if unusual or runs_stock(attn, hidden_states, encoder_hidden_states):
             return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, rotary_emb)
         rope = None
         if rotary_emb is not None:  # the stock tables repeat each angle for both members of its pair
@@ -135,8 +148,8 @@ def _conditions(
 
 def _distinct_timesteps(timestep: Tensor, batch: int) -> tuple[Tensor, Tensor | None]:
     """A timestep per token has only a few values: embed each once, and say which one each token has."""
-    if timestep.ndim < 2:
-        return timestep, None
+    if timestep.ndim < 2 or timestep.shape[1] == 1:
+        return timestep.flatten(), None
     timestep = timestep.expand(batch, -1)
     if torch.compiler.is_compiling() or (timestep.is_cuda and torch.cuda.is_current_stream_capturing()):
         return timestep.flatten(), None  # neither can wait for the number of values
@@ -160,9 +173,11 @@ def _denoise(
     temb, modulation, text, image = model.condition_embedder(timesteps, text, image)
     context = text if image is None else torch.cat([image, text], 1)
     modulation = modulation.unflatten(1, (6, -1))
-    per_token = {} if rows is None else {"rows": rows}
     for block in blocks:
-        x = block(x, context, modulation, rotary_emb, **per_token)
+        if rows is not None and is_routed(block):
+            x = block(x, context, modulation, rotary_emb, rows=rows)
+        else:  # a block that someone has wrapped since may know only the stock arguments
+            x = block(x, context, modulation if rows is None else modulation[rows], rotary_emb)
     shift, scale = (model.scale_shift_table.to(temb.device) + temb[:, None]).unbind(1)
     x = linear(model.norm_out(x, scale=scale, shift=shift, rows=rows), model.proj_out)
     patches = x.reshape(len(x), *grid, *model.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)

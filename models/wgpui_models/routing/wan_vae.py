@@ -18,6 +18,7 @@ from wgpui_kernels.ops.attention import attention
 from wgpui_kernels.ops.channel_norm import channel_norm
 from wgpui_models.routing.binding import Forward, Routes, Unknown, has_hooks, is_routed, routed, stock_forward
 from wgpui_models.routing.convolution import Stream, convolution, unpadded_convolution
+from wgpui_models.routing.filters import drop_changed
 
 PIECE_BYTES = 160 * 2**20  # the decoder takes two frames at a time while they fit in this, and else one
 SAME_SIZE, PAD_AFTER = (0, 0, 1, 1, 1, 1), (0, 0, 0, 1, 0, 1)
@@ -147,6 +148,7 @@ def _by_chunks(run: Callable[[Any, Tensor, Stream], list[Tensor]], later_frames:
     def forward(self: nn.Module, x: Tensor, feat_cache: list[Any] | None = None, *args: Any, **kwargs: Any) -> Tensor:
         if feat_cache and feat_cache[0] is None and _is_whole(self):
             feat_cache[0] = Stream()
+            drop_changed(self)
         if not feat_cache or not isinstance(stream := feat_cache[0], Stream):
             return stock_forward(self, x, feat_cache, *args, **kwargs)
         x = x.permute(0, 2, 3, 4, 1).contiguous()

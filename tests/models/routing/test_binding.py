@@ -2,12 +2,13 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import accelerate
 import pytest
 import torch
-from diffusers import AutoencoderTiny, FirstBlockCacheConfig, WanPipeline
+from diffusers import AutoencoderTiny, FirstBlockCacheConfig, WanPipeline, attention_backend
 from diffusers.hooks import apply_group_offloading
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
@@ -16,7 +17,7 @@ from support.kernel_checks import DEVICE, ON_GPU
 from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding, error
 from wgpui_kernels.ops.conv import pack_filter
 from wgpui_models import route, starter, unroute
-from wgpui_models.routing import filters
+from wgpui_models.routing import binding, filters
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
@@ -151,13 +152,15 @@ def test_a_cache_hook_skips_the_same_blocks():
     assert error(second, first) < 1e-4
 
 
-@pytest.mark.parametrize("change", ["in place", "loaded", "dtype"])
+@pytest.mark.parametrize("change", ["in place", "through data", "loaded", "dtype"])
 def test_a_repacked_filter_follows_its_weight(change):
     work = decoding(VAE21)
     route(work.model)
     before = work()
     if change == "in place":
         work.model.decoder.conv_out.weight.neg_()
+    elif change == "through data":
+        work.model.decoder.conv_out.weight.data.mul_(0.5)
     elif change == "loaded":
         work.model.load_state_dict({name: value * 0.9 for name, value in work.model.state_dict().items()})
     else:
@@ -229,3 +232,49 @@ def test_routed_blocks_can_be_compiled_whole():
     ours, ops = recorded(work)
     assert error(ours, stock) < 1e-4
     assert ops.count("attention") == 4
+
+
+@pytest.mark.parametrize("name", ["denoiser", "decoder"])
+def test_a_pickled_model_loads_as_stock(name):
+    work = WORK[name]()
+    stock = work()
+    route(work.model)
+    work.model = pickle.loads(pickle.dumps(work.model))
+    again, ops = recorded(work)
+    assert torch.equal(again, stock)
+    assert ops == []
+
+
+def test_a_block_wrapped_after_routing_gets_the_stock_arguments():
+    work = denoising(per_token=True)
+    stock = work()
+    route(work.model)
+    inner = work.model.blocks[0].forward
+    work.model.blocks[0].forward = lambda x, context, temb, rope: inner(x, context, temb, rope)
+    assert error(work(), stock) < 1e-4
+
+
+def test_unusual_inputs_give_what_stock_gives():
+    work = denoising(image=True)
+    x, text, image = work.inputs
+    work.run = lambda model, *_: model(x, torch.tensor([[900.0], [300.0]], device=DEVICE), text[:, :400], image).sample
+    stock = work()
+    route(work.model)
+    assert error(work(), stock) < 1e-4
+
+
+def test_an_attention_backend_that_the_user_chose_is_kept():
+    work = denoising()
+    route(work.model)
+    with attention_backend("_native_math"):
+        assert "attention" not in recorded(work)[1]
+    assert "attention" in recorded(work)[1]
+
+
+def test_running_stock_under_autocast_is_said(caplog):
+    work = denoising()
+    route(work.model)
+    binding._say_once.cache_clear()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert recorded(work)[1] == []
+    assert caplog.text.count("under torch.autocast") == 1

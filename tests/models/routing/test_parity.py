@@ -22,8 +22,8 @@ WORK = {
     "no norm before cross-attention": (lambda dtype: denoising(dtype, cross_attn_norm=False), DENOISER_OPS),
     "2.1 decode": (lambda dtype: decoding(VAE21, dtype), VAE_OPS),
     "2.2 decode": (lambda dtype: decoding(VAE22, dtype), VAE_OPS),
-    "2.1 encode": (lambda dtype: encoding(VAE21, dtype), VAE_OPS),
-    "2.2 encode": (lambda dtype: encoding(VAE22, dtype), VAE_OPS),
+    "2.1 encode": (lambda dtype: encoding(VAE21, dtype, (1, 9, 64, 64)), VAE_OPS),
+    "2.2 encode": (lambda dtype: encoding(VAE22, dtype, (1, 9, 128, 128)), VAE_OPS),
 }
 # A whole VAE takes the interpreter a minute, so there it gets fewer stages and one dtype.
 INTERPRETED = {

@@ -34,6 +34,9 @@ def _convolve(
 ) -> Tensor:
     """`padding` is (top, bottom, left, right). The permutes are views that PyTorch knows as channels-last."""
     top, bottom, left, right = padding
+    if x.is_cpu and filters.shape[1] > 1:  # PyTorch's 3-D convolution is several times slower there than its 2-D one
+        x = x.unfold(1, filters.shape[1], stride[0]).transpose(4, 5).flatten(4)
+        filters, stride = filters.movedim(1, 3).flatten(3)[:, None], (1, *stride[1:])
     x, weight = x.permute(CHANNELS_FIRST), filters.permute(CHANNELS_FIRST)
     if mode != "zeros" or top != bottom or left != right:
         x = F.pad(x, (left, right, top, bottom, 0, 0), "constant" if mode == "zeros" else mode)

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wgpui_kernels.ops.layout import at_least_fp32
+from wgpui_kernels.ops.layout import at_least_fp32, dense
 
 
 def _normalise(x: Tensor, weight: Tensor | None, eps: float, across_heads: bool) -> Tensor:
@@ -43,18 +43,27 @@ def native(
     across_heads: bool,
     interleaved: bool,
 ) -> None:
-    normed = _normalise(x, weight, eps, across_heads)
-    if cos is None or sin is None:
-        x.copy_(normed)
-        return
-    count = cos.shape[-1]
-    if 2 * count < x.shape[-1]:
+    if x.dtype == torch.float32:  # nothing is rounded on the way, so no step needs a copy
+        axes = (2, 3) if across_heads else (3,)
+        width = x.shape[3] * (x.shape[2] if across_heads else 1)
+        normed = x.mul_(torch.linalg.vector_norm(x, dim=axes, keepdim=True).square_().div_(width).add_(eps).rsqrt_())
+        if weight is not None:
+            x.mul_(weight.view(-1, x.shape[3]))
+    else:
+        normed = _normalise(x, weight, eps, across_heads)
+    count = 0 if cos is None else cos.shape[-1]
+    if normed is not x and 2 * count < x.shape[-1]:
         x[..., 2 * count :] = normed[..., 2 * count :]
+    if cos is None or sin is None:
+        return
     if interleaved:  # one complex product stands for six strided passes
-        pairs = torch.view_as_complex(at_least_fp32(normed[..., : 2 * count]).contiguous().unflatten(-1, (count, 2)))
-        pairs *= torch.complex(at_least_fp32(cos), at_least_fp32(sin))
-        x[..., : 2 * count] = torch.view_as_real(pairs).flatten(-2)
+        pairs = dense(at_least_fp32(normed[..., : 2 * count]))
+        torch.view_as_complex(pairs.unflatten(-1, (count, 2))).mul_(
+            torch.complex(at_least_fp32(cos), at_least_fp32(sin))
+        )
+        x[..., : 2 * count] = pairs  # PyTorch skips a copy onto itself
     else:
         (first, second), (new_first, new_second) = _pairs(normed, count, False), _pairs(x, count, False)
-        torch.addcmul(first * cos, second, sin, value=-1, out=new_first)
-        torch.addcmul(first * sin, second, cos, out=new_second)
+        first_cos, first_sin = first * cos, first * sin
+        torch.addcmul(first_cos, second, sin, value=-1, out=new_first)
+        torch.addcmul(first_sin, second, cos, out=new_second)
