@@ -193,8 +193,8 @@ def score(folder: Path, device: torch.device, count: int, sheet: Path | None) ->
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train the starter video model.")
     parser.add_argument("--output", type=Path, required=True, help="the pipeline folder to write")
-    parser.add_argument("--vae-seconds", type=float, default=140)
-    parser.add_argument("--denoiser-seconds", type=float, default=130)
+    parser.add_argument("--vae-seconds", type=float, default=125)
+    parser.add_argument("--denoiser-seconds", type=float, default=105)
     parser.add_argument("--reuse-vae", type=Path, metavar="FOLDER", help="the vae folder of an earlier run")
     parser.add_argument("--vae-batch", type=int, default=4)
     parser.add_argument("--denoiser-batch", type=int, default=32)
