@@ -1,13 +1,10 @@
 """Real Wan classes at a tiny size, with weights that expose faults."""
 
-import copy
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 
 from support.kernel_checks import DEVICE
+from support.parity import Work, build, noise
 
 DENOISER = {
     "num_attention_heads": 3,
@@ -28,43 +25,6 @@ VAE22 = VAE21 | {
     "patch_size": 2,
     "scale_factor_spatial": 16,
 }
-
-
-@dataclass
-class Work:
-    model: torch.nn.Module
-    run: Callable
-    inputs: tuple
-
-    def __call__(self):
-        with torch.no_grad():
-            return self.run(self.model, *self.inputs)
-
-    def widened(self):
-        model = torch.nn.Module.double(copy.deepcopy(self.model))
-        for module in model.modules():  # stock casts these norms' inputs to fp32 whatever their weights are
-            if type(module).__name__ == "FP32LayerNorm":
-                module.float()
-        return Work(model, self.run, tuple(x.double() for x in self.inputs))
-
-
-def build(cls, dtype, **config):
-    """Fresh weights hide faults: ones can be skipped, zero gates mute their branch, flat attention ignores RoPE."""
-    torch.manual_seed(0)
-    model = cls(**config).eval().requires_grad_(False)
-    keep = set(cls._keep_in_fp32_modules or ())
-    for name, parameter in model.named_parameters():
-        if parameter.min() == parameter.max():
-            parameter.add_(torch.randn_like(parameter), alpha=0.2)
-        if "norm_q" in name:
-            parameter.mul_(2.5)
-        if not keep & set(name.split(".")):
-            parameter.data = parameter.data.to(dtype)
-    return torch.nn.Module.to(model, DEVICE)
-
-
-def noise(dtype, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
 def denoising(dtype=torch.float32, size=(2, 3, 4, 6), per_token=False, image=False, **changes):
@@ -88,8 +48,3 @@ def decoding(config, dtype=torch.float32, size=(1, 3, 2, 3)):
 def encoding(config, dtype=torch.float32, size=(1, 9, 16, 32)):
     video = noise(dtype, size[0], 3, *size[1:]).clamp(-1, 1)
     return Work(build(AutoencoderKLWan, dtype, **config), lambda vae, x: vae.encode(x).latent_dist.parameters, (video,))
-
-
-def error(value, truth):
-    assert value.shape == truth.shape
-    return float((value.double() - truth.double()).norm() / truth.double().norm())

@@ -1,19 +1,24 @@
 """Sends a diffusers model's conv, norm, RoPE and attention calls through the dispatch, and back again."""
 
+import functools
+import importlib
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from diffusers import AutoencoderKLWan, DiffusionPipeline, WanTransformer3DModel
+from diffusers import DiffusionPipeline
 from torch import nn
 
-from wgpui_models.routing import binding, filters, wan_denoiser, wan_vae
+from wgpui_models.routing import binding, filters
 from wgpui_models.routing.binding import Routes, Unknown
 
-FAMILIES: dict[type, Callable[[Any], Routes]] = {
-    WanTransformer3DModel: wan_denoiser.routes,
-    AutoencoderKLWan: wan_vae.routes,
-}
+
+@functools.cache
+def _families() -> dict[type, Callable[[Any], Routes]]:
+    """A module here routes the model classes in its `MODELS`."""
+    modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+    return {model: routes for module in modules for model, routes in getattr(module, "MODELS", {}).items()}
 
 
 @dataclass
@@ -37,9 +42,9 @@ def route(target: DiffusionPipeline | nn.Module) -> RouteReport:
     report = RouteReport()
     for name, model in _models(target).items():
         try:
-            if type(model) not in FAMILIES:
+            if type(model) not in _families():
                 raise Unknown(f"there is no routing for {type(model).__name__}")
-            routes = FAMILIES[type(model)](model)
+            routes = _families()[type(model)](model)
             binding.install(routes)
         except Unknown as unknown:
             report.left_stock[name] = str(unknown)

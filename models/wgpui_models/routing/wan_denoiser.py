@@ -238,3 +238,6 @@ def routes(model: Transformer) -> Routes:
                     f"it has its own processor, {type(attn.processor).__name__}"
                 )
     return found
+
+
+MODELS = {WanTransformer3DModel: routes}

@@ -217,3 +217,6 @@ def routes(vae: Any) -> Routes:
             raise Unknown(f"it has a {type(module).__name__}, which the routing doesn't know")
     forwards = {module: FORWARDS[type(module)] for module in modules if type(module) in FORWARDS}
     return Routes(forwards | dict.fromkeys(lone, _latent_convolution))
+
+
+MODELS = {wan.AutoencoderKLWan: routes}

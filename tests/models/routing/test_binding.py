@@ -14,7 +14,8 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 import wgpui_kernels as kernels
 from support.kernel_checks import DEVICE, ON_GPU
-from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding, error
+from support.parity import error
+from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding
 from wgpui_kernels.ops.conv import pack_filter
 from wgpui_models import route, starter, unroute
 from wgpui_models.routing import binding, filters

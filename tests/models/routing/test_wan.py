@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 import wgpui_kernels as kernels
 from support.kernel_checks import DEVICE, DTYPES, ON_GPU
-from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding, error
-from wgpui_models import route, unroute
+from support.parity import BYPASSES, check_parity, error
+from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding
+from wgpui_models import route
 from wgpui_models.routing import wan_vae
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
@@ -34,29 +34,6 @@ INTERPRETED = {
 }
 
 
-class TorchCalls(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.names.add(getattr(function, "__name__", ""))
-        return function(*args, **kwargs or {})
-
-
-def check_parity(work, family, dtype):
-    truth, stock = work.widened()(), work()
-    assert route(work.model).left_stock == {}
-    with kernels.use(family), kernels.record() as log, TorchCalls() as torch_calls:
-        ours = work()
-    assert ours.dtype == stock.dtype
-    assert error(ours, truth) <= (1e-4 if dtype == torch.float32 else 1.25 * error(stock, truth))
-    assert {call.family for call in log.calls} == {family}
-    unroute(work.model)
-    assert torch.equal(work(), stock)
-    return {call.op for call in log.calls}, torch_calls.names
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", WORK)
 def test_native(name, dtype):
@@ -74,8 +51,7 @@ def test_triton_takes_every_conv_norm_and_attention(name, dtype):
         build = INTERPRETED[name]
     met, torch_calls = check_parity(build(dtype), "triton", dtype)
     assert met == ops
-    bypassed = {"conv2d", "conv3d", "linear", "layer_norm", "rms_norm", "normalize", "scaled_dot_product_attention"}
-    assert not torch_calls & bypassed
+    assert not torch_calls & BYPASSES
 
 
 @pytest.mark.parametrize("config", [VAE21, VAE22], ids=["2.1", "2.2"])
