@@ -6,7 +6,7 @@ import torch
 from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
 from diffusers.models.embeddings import PixArtAlphaTextProjection, TimestepEmbedding
-from diffusers.models.normalization import FP32LayerNorm
+from diffusers.models.normalization import FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
 
 from wgpui_kernels.ops.attention import attention
@@ -86,23 +86,46 @@ def _timestep_embedding(self: TimestepEmbedding, sample: Tensor, condition: Tens
     return feed_forward(sample, self.linear_1, self.act, self.linear_2)
 
 
-@routed
-def _layer_norm(
-    self: nn.LayerNorm, inputs: Tensor, *, add: tuple[Tensor, Tensor | None] | None = None, **modulation: Any
-) -> Any:
-    """With `add`, a (y, gate), returns the gated sum and its norm. `modulation` is the op's scale, shift and rows."""
-    options = {"weight": self.weight, "bias": self.bias, "eps": self.eps, **modulation}
-    return modulated_norm(inputs, **options) if add is None else gated_add_norm(inputs, *add, **options)
+def _normalise(x: Tensor, add: tuple[Tensor, Tensor | None] | None = None, **options: Any) -> Any:
+    """With `add`, a (y, gate), returns the gated sum and its norm. `options` are the op's: scale, shift and rows."""
+    if add is not None:
+        return gated_add_norm(x, *add, **options)
+    if x.ndim == 3:
+        return modulated_norm(x, **options)
+    return modulated_norm(x.reshape(len(x) if x.ndim > 1 else 1, -1, x.shape[-1]), **options).view(x.shape)
 
 
 @routed
-def _rms_norm(self: nn.RMSNorm, x: Tensor, *, heads_in_place: bool = False, rope: Rope | None = None) -> Tensor:
-    if not heads_in_place:
-        return stock_forward(self, x)
+def _layer_norm(self: nn.LayerNorm, inputs: Tensor, **options: Any) -> Any:
+    if len(self.normalized_shape) > 1:
+        return stock_forward(self, inputs, **options)
+    return _normalise(inputs, weight=self.weight, bias=self.bias, eps=self.eps, **options)
+
+
+def _normalise_heads_(x: Tensor, weight: Tensor | None, eps: float, width: int, rope: Rope | None = None) -> Tensor:
     cos, sin, interleaved = rope or (None, None, True)
+    return rms_norm_rope_(x, weight, cos, sin, eps=eps, across_heads=width != x.shape[-1], interleaved=interleaved)
+
+
+@routed
+def _rms_norm(self: nn.RMSNorm, x: Tensor, *, heads_in_place: bool = False, **options: Any) -> Any:
+    """With `heads_in_place`, x is queries or keys and the one option is `rope`."""
     eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps  # PyTorch's choice for 16 bits too
-    across_heads = self.normalized_shape[0] != x.shape[-1]
-    return rms_norm_rope_(x, self.weight, cos, sin, eps=eps, across_heads=across_heads, interleaved=interleaved)
+    if heads_in_place:
+        return _normalise_heads_(x, self.weight, eps, self.normalized_shape[0], **options)
+    if len(self.normalized_shape) > 1:
+        return stock_forward(self, x, **options)
+    return _normalise(x, weight=self.weight, eps=eps, rms=True, **options)
+
+
+@routed
+def _diffusers_rms_norm(self: RMSNorm, hidden_states: Tensor, *, heads_in_place: bool = False, **options: Any) -> Any:
+    """As `_rms_norm`. Queries and keys need a norm with no bias."""
+    if heads_in_place and self.bias is None:
+        return _normalise_heads_(hidden_states, self.weight, self.eps, self.dim[0], **options)
+    if not options and self.weight is not None and self.weight.dtype != hidden_states.dtype:
+        return stock_forward(self, hidden_states)  # its result takes the weight's dtype
+    return _normalise(hidden_states, weight=self.weight, bias=self.bias, eps=self.eps, rms=True, **options)
 
 
 SHARED_FORWARDS: dict[type, Forward] = {
@@ -110,5 +133,7 @@ SHARED_FORWARDS: dict[type, Forward] = {
     PixArtAlphaTextProjection: _text_projection,
     TimestepEmbedding: _timestep_embedding,
     FP32LayerNorm: _layer_norm,
+    nn.LayerNorm: _layer_norm,
     nn.RMSNorm: _rms_norm,
+    RMSNorm: _diffusers_rms_norm,
 }

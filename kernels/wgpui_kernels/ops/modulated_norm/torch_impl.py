@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wgpui_kernels.declaration import dtype_of
 from wgpui_kernels.ops.layout import at_least_fp32
 
 
@@ -14,7 +15,6 @@ def _per_token(table: Tensor, rows: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
-    x = at_least_fp32(x)
     weight, bias = (None if value is None else value.to(x.dtype) for value in (weight, bias))
     if not rms:
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
@@ -32,7 +32,7 @@ def norm_reference(
     eps: float,
     rms: bool,
 ) -> Tensor:
-    normed = _normalise(x, weight, bias, eps, rms)
+    normed = _normalise(at_least_fp32(x), weight, bias, eps, rms)
     if scale is not None and shift is not None:
         normed = normed * (1 + _per_token(scale, rows, x)) + _per_token(shift, rows, x)
     return normed.to(x.dtype)
@@ -49,10 +49,12 @@ def norm_native(
     rms: bool,
 ) -> Tensor:
     if scale is None or shift is None:
-        return _normalise(x, weight, bias, eps, rms).to(x.dtype).contiguous()
+        # PyTorch's own norms compute in fp32 and round once, where one call does it all.
+        one_call = {dtype_of(weight), dtype_of(bias)} <= {None, x.dtype} and (bias is None or not rms)
+        return _normalise(x if one_call else at_least_fp32(x), weight, bias, eps, rms).to(x.dtype).contiguous()
     if len(scale) == 1 and weight is None and bias is None:  # one row of modulation is an affine norm
-        return _normalise(x, 1 + at_least_fp32(scale[0]), shift[0], eps, rms).to(x.dtype).contiguous()
-    normed = _normalise(x, weight, bias, eps, rms)
+        return _normalise(at_least_fp32(x), 1 + at_least_fp32(scale[0]), shift[0], eps, rms).to(x.dtype).contiguous()
+    normed = _normalise(at_least_fp32(x), weight, bias, eps, rms)
     factor = _per_token(1 + at_least_fp32(scale), rows, x)
     return torch.addcmul(_per_token(shift, rows, x), normed, factor, out=x.new_empty(x.shape))
 
