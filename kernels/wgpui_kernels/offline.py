@@ -40,31 +40,32 @@ class _AbsentGpu:
         return GPUTarget("cuda", self.target.capability, 32)
 
 
-def compile_for(target: Target, op: Op, args: tuple[Any, ...], config: Config | None = None) -> Any:
-    """The binary of one call, on its default launch unless another is given."""
+def compile_for(target: Target, op: Op, args: tuple[Any, ...], config: Config | None = None) -> list[Any]:
+    """The binaries of one call, on its default launch unless another is given."""
     import triton
 
     triton.runtime.driver.set_active(_AbsentGpu(target))
     kernels = op.kernels("triton")
     _, launches = kernels.prepare(config or kernels.candidates(target, *args)[0], *args)
-    return launches[0].compile()
+    return [launch.compile() for launch in launches]
 
 
 def faults(target: Target, op: Op, case: Case, dtype: torch.dtype) -> Iterator[str]:
     args = case(Draw("meta", dtype), 0)
     if op.kernels("triton").refusal(target, *args) or (dtype == torch.bfloat16 and target.capability < 80):
         return
-    binary = compile_for(target, op, args)
-    if binary.metadata.shared > target.shared_memory:
-        yield f"needs {binary.metadata.shared} bytes of shared memory, and the GPU has {target.shared_memory}"
-    cost = op.cost(*args)
-    assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
-    if cost.flops < MEMORY_BOUND * cost.bytes and not WIDE_LOAD.search(assembly):
-        yield "is bound by memory, but never loads 128 bits at a time"
-    if cost.flops >= MEMORY_BOUND * cost.bytes and dtype != torch.float32 and "mma" not in assembly:
-        yield "uses no tensor cores"
+    binaries, cost = compile_for(target, op, args), op.cost(*args)
+    for binary in binaries:
+        if binary.metadata.shared > target.shared_memory:
+            yield f"needs {binary.metadata.shared} bytes of shared memory, and the GPU has {target.shared_memory}"
+        assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
+        if cost.flops < MEMORY_BOUND * cost.bytes and not WIDE_LOAD.search(assembly):
+            yield "is bound by memory, but never loads 128 bits at a time"
+        if cost.flops >= MEMORY_BOUND * cost.bytes and dtype != torch.float32 and "mma" not in assembly:
+            yield "uses no tensor cores"
     for grow in OTHER_SIZES:
-        if compile_for(target, op, case(Draw("meta", dtype), grow)).hash != binary.hash:
+        others = compile_for(target, op, case(Draw("meta", dtype), grow))
+        if {binary.hash for binary in others} - {binary.hash for binary in binaries}:
             yield f"compiles again when its sizes grow by {grow}"
 
 

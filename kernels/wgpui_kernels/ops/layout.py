@@ -48,6 +48,16 @@ def empty_dense(like: Tensor) -> Tensor:
     return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
+def copy_rows_(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)`, 8 bytes at a time where it can be: PyTorch's strided copy is bound by its arithmetic."""
+    unit = 8 // source.element_size()
+    both_aligned = not torch.compiler.is_compiling() and is_aligned(target, unit) and is_aligned(source, unit)
+    if both_aligned and source.shape[-1] % unit == 0:
+        target.view(torch.int64).copy_(source.view(torch.int64))
+        return target
+    return target.copy_(source)
+
+
 def at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

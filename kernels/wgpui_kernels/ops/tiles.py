@@ -74,5 +74,13 @@ def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexp
 
 
 @triton.jit
+def inside(index: tl.tensor, size: tl.tensor, PAD_MODE: tl.constexpr) -> tl.tensor:
+    """Where a padded index reads from."""
+    if PAD_MODE == "reflect":
+        index = size - 1 - tl.abs(size - 1 - tl.abs(index))
+    return tl.minimum(tl.maximum(index, 0), size - 1)
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))

@@ -3,15 +3,7 @@
 import triton
 import triton.language as tl
 
-from wgpui_kernels.ops.tiles import multiply_add, size_free_jit
-
-
-@triton.jit
-def _inside(index: tl.tensor, size: tl.tensor, PAD_MODE: tl.constexpr) -> tl.tensor:
-    """Where a padded index reads from."""
-    if PAD_MODE == "reflect":
-        index = size - 1 - tl.abs(size - 1 - tl.abs(index))
-    return tl.minimum(tl.maximum(index, 0), size - 1)
+from wgpui_kernels.ops.tiles import inside, multiply_add, size_free_jit
 
 
 @triton.jit
@@ -175,7 +167,7 @@ def conv(
             if PAD_MODE == "zeros":
                 mask &= ((h >= 0) & (h < in_height) & (w >= 0) & (w < in_width))[:, None]
             else:
-                h, w = _inside(h, in_height, PAD_MODE), _inside(w, in_width, PAD_MODE)
+                h, w = inside(h, in_height, PAD_MODE), inside(w, in_width, PAD_MODE)
             picture = source + t.to(tl.int64) * in_height * in_width * C_IN
             pixels = tl.load(picture + (h * in_width + w).to(tl.int64)[:, None] * C_IN + channels, mask, other=0.0)
 
