@@ -39,7 +39,9 @@ def huge_calls(draw):
 
     return {
         "modulated_norm": lambda: by_rows(draw(1, rows, 1536), None, None, None, None, None, 1e-6, False),
-        "channel_norm": lambda: by_rows(draw(1, PAST_INT32 // 96, 96), None, None, None, 1e-8, True),
+        "channel_norm": lambda: by_rows(
+            draw(1, PAST_INT32 // 96, 96), None, None, None, 1e-8, True, (0, 0, 0, 0), "reflect"
+        ),
         "rms_norm_rope": lambda: by_rows(draw(1, rows, 12, 128), None, None, None, 1e-6, True, True),
         "linear": lambda: by_rows(draw(1, rows, 1536), draw(1536, 1536, scale=0.03), None, False),
         "attention": lambda: by_rows(draw(1, rows, 12, 128), *keys()),

@@ -1,35 +1,53 @@
 """A VAE's norm over the channels of each pixel, with the SiLU that follows it."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, dtype_of, nbytes, part
 from wgpui_kernels.dispatch import entry_point
+from wgpui_kernels.ops.border import NO_BORDER, check_border, empty_bordered
 from wgpui_kernels.ops.channel_norm import torch_impl
-from wgpui_kernels.ops.layout import empty_dense, require
+from wgpui_kernels.ops.layout import require
 
 LARGE_PIXELS = 8000
 
 
-def _case(*shape: int, weighted: bool = True, modulated: bool = False, silu: bool = True) -> Case:
+def _case(
+    *shape: int,
+    weighted: bool = True,
+    modulated: bool = False,
+    silu: bool = True,
+    border: Sequence[int] = NO_BORDER,
+    mode: str = "reflect",
+) -> Case:
     def build(draw: Draw, grow: int) -> Args:
         batch, *sizes, channels = shape
         x = draw(batch, *(size + grow for size in sizes), channels, mean=0.3, scale=3)
         weight = draw(channels, mean=1, scale=0.3) if weighted else None
         scale, shift = (draw(batch, channels, scale=0.5), draw(batch, channels)) if modulated else (None, None)
-        return x, weight, scale, shift, 1e-8, silu
+        return x, weight, scale, shift, 1e-8, silu, border, mode
 
     return build
 
 
 def _shrink(share: float, x: Tensor, *rest: Any) -> Args:
+    if any(border := rest[-2]):
+        return x[:, :, : max(part(x.shape[2], share), max(border) + 1)], *rest
     pixels = x.reshape(len(x), -1, x.shape[-1])
     return pixels[:, : part(pixels.shape[1], share)], *rest
 
 
-def _describe(x: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Any, eps: float, silu: bool) -> str:
-    return f"{x.shape[-1]} channels" + ", modulated" * (scale is not None) + ", SiLU" * silu
+def _constants(x: Tensor, weight: Tensor | None, scale: Tensor | None, *rest: Any) -> tuple[Hashable, ...]:
+    _, _, silu, border, mode = rest
+    return x.shape[-1], dtype_of(weight), dtype_of(scale), silu, any(border) and mode
+
+
+def _describe(*args: Any) -> str:
+    channels, _, modulation, silu, mode = _constants(*args)
+    features = {"modulated": modulation is not None, "SiLU": silu, f"{mode} border": mode}
+    return ", ".join([f"{channels} channels", *(name for name, present in features.items() if present)])
 
 
 def _check(x: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Tensor | None, *rest: Any) -> None:
@@ -37,6 +55,7 @@ def _check(x: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Tensor
     if scale is not None or shift is not None:
         fits = scale is not None and shift is not None and scale.shape == shift.shape == (len(x), x.shape[-1])
         require(fits, "channel_norm", "scale and shift are both [batch, channels]", x=x, scale=scale, shift=shift)
+    check_border("channel_norm", x, *rest[-2:])
 
 
 CHANNEL_NORM = Op(
@@ -45,8 +64,8 @@ CHANNEL_NORM = Op(
     reference=torch_impl.reference,
     native=torch_impl.native,
     check=_check,
-    blank=lambda x, *_: empty_dense(x),
-    constants=lambda x, weight, scale, shift, eps, silu: (x.shape[-1], dtype_of(weight), dtype_of(scale), silu),
+    blank=lambda x, *rest: empty_bordered(x, rest[-2]),
+    constants=_constants,
     describe=_describe,
     large=lambda x, *_: x.numel() >= LARGE_PIXELS * x.shape[-1],
     cost=lambda x, *_: Cost(8 * x.numel(), 2 * nbytes(x)),
@@ -57,12 +76,15 @@ CHANNEL_NORM = Op(
         "160 channels, no SiLU": _case(1, 1, 5, 3, 160, silu=False),
         "PixelNorm, modulated": _case(3, 1, 3, 5, 128, weighted=False, modulated=True),
         "odd width": _case(1, 33, 13),
+        "reflected border, a pixel past the tile": _case(2, 2, 2, 15, 128, modulated=True, border=(1, 1, 1, 1)),
+        "replicated border, one pixel": _case(1, 1, 1, 1, 24, border=(0, 2, 1, 0), mode="replicate"),
     },
     benchmarks={
         "Wan 2.1, 96 channels": _case(1, 2, 480, 832, 96),
         "Wan 2.1, 192 channels": _case(1, 2, 240, 416, 192),
         "Wan 2.2, 256 channels": _case(1, 1, 352, 640, 256),
         "Wan 2.2, 1024 channels": _case(1, 2, 88, 160, 1024),
+        "LTX-2, 128 channels": _case(1, 12, 176, 320, 128, weighted=False, border=(1, 1, 1, 1)),
     },
     families={"triton": f"{__name__}.host"},
 )
@@ -77,6 +99,12 @@ def channel_norm(
     shift: Tensor | None = None,
     eps: float = 1e-8,
     silu: bool = True,
+    border: Sequence[int] = NO_BORDER,
+    mode: str = "reflect",
 ) -> Tensor:
-    """RMSNorm (PixelNorm without `weight`) of x [batch, ..., channels], modulated per batch entry, then SiLU."""
-    return _call(x, weight, scale, shift, eps, silu)
+    """RMSNorm (PixelNorm without `weight`) of x [batch, ..., channels], modulated per batch entry, then SiLU.
+
+    Where x is [batch, frames, height, width, channels], `border` (top, bottom, left, right) is added to the result by
+    `mode`, "reflect" or "replicate".
+    """
+    return _call(x, weight, scale, shift, eps, silu, tuple(border), mode)

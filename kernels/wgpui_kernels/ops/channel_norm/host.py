@@ -1,11 +1,13 @@
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from wgpui_kernels.declaration import Config
 from wgpui_kernels.launch import Launch
-from wgpui_kernels.ops.channel_norm.kernel import channel_norm
-from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none, empty_dense, power_of_two
+from wgpui_kernels.ops.border import empty_bordered
+from wgpui_kernels.ops.channel_norm.kernel import bordered_channel_norm, channel_norm
+from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none, power_of_two
 from wgpui_kernels.ops.tiles import row_candidates, too_wide
 from wgpui_kernels.targets import Target
 
@@ -23,10 +25,24 @@ def candidates(target: Target, x: Tensor, *rest: Any) -> list[Config]:
 
 
 def prepare(
-    config: Config, x: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Tensor | None, eps: float, silu: bool
+    config: Config,
+    x: Tensor,
+    weight: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+    silu: bool,
+    border: Sequence[int],
+    mode: str,
 ) -> tuple[Tensor, list[Launch]]:
-    channels, out = x.shape[-1], empty_dense(x)
-    pixels = x.numel() // channels
-    args = (dense(x), out, *map(dense_or_none, (weight, scale, shift)), pixels, pixels // len(x), float(eps))
+    channels, out = x.shape[-1], empty_bordered(x, border)
+    tensors = dense(x), out, *map(dense_or_none, (weight, scale, shift))
     constants = {"CHANNELS": channels, "BLOCK": power_of_two(channels), "SILU": silu, **config}
+    if any(border):
+        batch, frames, height, width, _ = out.shape
+        args = (*tensors, *x.shape[1:4], height, width, border[0], border[2], float(eps))
+        programs = batch * frames * height * ceil_div(width, config["ROWS"])
+        return out, [Launch(bordered_channel_norm, programs, args, {**constants, "MODE": mode})]
+    pixels = x.numel() // channels
+    args = (*tensors, pixels, pixels // len(x), float(eps))
     return out, [Launch(channel_norm, ceil_div(pixels, config["ROWS"]), args, constants)]
