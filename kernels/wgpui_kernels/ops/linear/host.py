@@ -31,7 +31,7 @@ def candidates(target: Target, x: Tensor, *rest: Any) -> list[Config]:
     return table(TILE, tiles, DESCRIPTORS=descriptors)
 
 
-def prepare(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> tuple[Tensor, list[Launch]]:
+def prepare(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str) -> tuple[Tensor, list[Launch]]:
     n, k = weight.shape
     out, rows = x.new_empty(*x.shape[:-1], n), x.numel() // k
     operands: tuple[Any, Any] = dense(x).view(rows, k), dense(weight)

@@ -24,6 +24,7 @@ def _case(
     weighted: bool = True,
     own_tables: bool = False,
     spare_heads: int = 0,
+    table_dtype: torch.dtype = torch.float32,
 ) -> Case:
     def build(draw: Draw, grow: int) -> Args:
         count = heads if across_heads else heads + grow
@@ -31,7 +32,7 @@ def _case(
         weight = draw(head_dim * (count if across_heads else 1), mean=1, scale=0.3) if weighted else None
         table = (batch, tokens + grow, count) if own_tables else (1, tokens + grow, 1)
         angles = draw(*table, pairs, scale=3, dtype=torch.float32)
-        cos, sin = (angles.cos(), angles.sin()) if pairs else (None, None)
+        cos, sin = (angles.cos().to(table_dtype), angles.sin().to(table_dtype)) if pairs else (None, None)
         return x, weight, cos, sin, 1e-6, across_heads, interleaved
 
     return build
@@ -93,6 +94,8 @@ RMS_NORM_ROPE = Op(
         "no RoPE": _case(2, 3, 3, 24, 0),
         "per head, some heads of a wider tensor": _case(2, 3, 9, 32, 16, across_heads=False, spare_heads=2),
         "half-split, tables per head": _case(2, 4, 4, 64, 32, interleaved=False, own_tables=True),
+        "per head, a head past the tile": _case(2, 11, 3, 64, 32, across_heads=False),
+        "fp16 tables per head": _case(2, 3, 4, 16, 8, own_tables=True, table_dtype=torch.float16),
         "half-split, partial": _case(1, 5, 7, 64, 24, across_heads=False, interleaved=False),
         "interleaved, partial, no weight": _case(1, 5, 3, 80, 12, across_heads=False, weighted=False),
     },
@@ -100,6 +103,8 @@ RMS_NORM_ROPE = Op(
         "Wan 1.3B": _case(1, 32_760, 12, 128, 64),
         "Wan 5B": _case(1, 27_280, 24, 128, 64),
         "Wan 14B": _case(1, 32_760, 40, 128, 64),
+        "LTX-2": _case(1, 6144, 32, 128, 64, interleaved=False, own_tables=True, table_dtype=torch.float16),
+        "Kandinsky Lite": _case(1, 47_616, 28, 64, 32, across_heads=False),
     },
     families={"triton": f"{__name__}.host"},
     in_place=True,

@@ -6,14 +6,8 @@ from wgpui_kernels.declaration import Config
 from wgpui_kernels.launch import Launch
 from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none, is_aligned, power_of_two, stride_unit
 from wgpui_kernels.ops.rms_norm_rope.kernel import rms_norm_rope
-from wgpui_kernels.ops.tiles import distinct, too_wide
+from wgpui_kernels.ops.tiles import distinct, row_candidates, too_wide
 from wgpui_kernels.targets import Target
-
-HEADS_PER_PROGRAM = 8  # where each head is normalised alone
-
-
-def _heads_per_program(x: Tensor, across_heads: bool) -> int:
-    return power_of_two(x.shape[2]) if across_heads else HEADS_PER_PROGRAM
 
 
 def refusal(
@@ -31,7 +25,9 @@ def reservation(target: Target, large: bool, *args: Any) -> None:
 def candidates(
     target: Target, x: Tensor, weight: Any, cos: Any, sin: Any, eps: float, across_heads: bool, *rest: Any
 ) -> list[Config]:
-    elements = _heads_per_program(x, across_heads) * power_of_two(x.shape[-1])
+    if not across_heads:
+        return [{"HEADS": rows["ROWS"], "num_warps": rows["num_warps"]} for rows in row_candidates(x.shape[-1])]
+    elements = power_of_two(x.shape[2]) * power_of_two(x.shape[-1])
     return distinct({"num_warps": max(1, min(16, elements // (32 * per_thread)))} for per_thread in (32, 16, 64))
 
 
@@ -58,11 +54,12 @@ def prepare(
         "UNIT": unit,
         "ACROSS_HEADS": int(across_heads),
         "HALF_SPLIT": int(half_split),
-        "HEADS": _heads_per_program(x, across_heads),
+        "HEADS": power_of_two(heads),
         "BLOCK": block,
         "PAIR_BLOCK": power_of_two(pairs) if half_split else block // 2,
         **config,
     }
     strides = [stride // unit for stride in x.stride()[:3]]
     args = (x, dense_or_none(weight), cos, sin, tokens, heads, *strides, *table_strides, float(eps))
-    return None, [Launch(rms_norm_rope, batch * tokens * ceil_div(heads, constants["HEADS"]), args, constants)]
+    programs = batch * (tokens if across_heads else ceil_div(tokens * heads, config["HEADS"]))
+    return None, [Launch(rms_norm_rope, programs, args, constants)]

@@ -43,12 +43,18 @@ def rms_norm_rope(
     BLOCK: tl.constexpr,
     PAIR_BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes HEADS heads of one token. Table strides are in rows of PAIRS."""
-    groups = tl.cdiv(heads, HEADS)
-    position = tl.program_id(0) // groups
-    batch, token = position // tokens, position % tokens
-    head = tl.program_id(0) % groups * HEADS + tl.arange(0, HEADS)
-    live = head < heads
+    """One program takes HEADS heads, all of one token if they share a norm. Table strides are in rows of PAIRS."""
+    if ACROSS_HEADS:
+        groups = tl.cdiv(heads, HEADS)
+        position = tl.program_id(0) // groups
+        batch, token = position // tokens, position % tokens
+        head = tl.program_id(0) % groups * HEADS + tl.arange(0, HEADS)
+        live = head < heads
+    else:  # heads run on from token to token, so that programs are full whatever their number is
+        groups = tl.cdiv(tokens * heads, HEADS)
+        batch, index = tl.program_id(0) // groups, tl.program_id(0) % groups * HEADS + tl.arange(0, HEADS)
+        token, head = index // heads, index % heads
+        live = token < tokens
     rows = x_ptr + (batch * batch_stride + token * token_stride + head * head_stride) * UNIT
 
     # Half-split pairs lie in two runs of columns; `rest` is what follows them, or else the whole head.
