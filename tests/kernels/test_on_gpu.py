@@ -31,7 +31,7 @@ def huge_calls(draw):
 
     def conv(c_out):
         x, filters = draw(1, 60, 480, 832, 96), pack_filter(draw(c_out, 96, 3, 3, scale=0.03))
-        rest = filters, draw(c_out), (), None, (0, 0, 1, 1, 1, 1), (1, 1, 1), "zeros", False, False
+        rest = filters, draw(c_out), (), None, (0, 0, 1, 1, 1, 1), (1, 1, 1), "zeros", False, False, False, None
         return (x, *rest), (x[:, -1:], *rest), lambda out: out[:, -1:]
 
     def keys():
@@ -77,7 +77,10 @@ def test_every_attention_candidate_survives_scores_far_above_the_sampled_ones(dt
 def test_every_conv_candidate_is_right_at_a_ragged_size(channels):
     draw = Draw(DEVICE, torch.bfloat16)
     x, filters = draw(1, 3, 61, 131, channels), pack_filter(draw(channels, channels, 3, 3, 3, scale=0.02))
-    history, options = (draw(1, 1, 61, 131, channels),), ((2, 0, 1, 1, 1, 1), (1, 1, 1), "zeros", False, False)
+    history, options = (
+        (draw(1, 1, 61, 131, channels),),
+        ((2, 0, 1, 1, 1, 1), (1, 1, 1), "zeros", False, False, False, None),
+    )
     args = x, filters, draw(channels), history, draw(*x.shape), *options
     judge = Judge(CONV, args)
     for config in choice.candidates(CONV, "triton", args):

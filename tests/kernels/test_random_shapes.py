@@ -33,12 +33,14 @@ def check(op, args, path):
     stride=st.sampled_from([(1, 1, 1), (1, 1, 1), (2, 1, 1), (1, 2, 2), (1, 2, 1)]),
     mode=st.sampled_from(["zeros", "zeros", "replicate", "reflect"]),
     history=st.integers(0, 2),
+    repeat_ends=st.booleans(),
     path=st.sampled_from(PATHS),
 )
-def test_conv(size, taps, padding, stride, mode, history, path):
+def test_conv(size, taps, padding, stride, mode, history, repeat_ends, path):
     assume(size[1] + padding[0] + padding[1] >= taps[0])
     history = min(history, padding[0], taps[0] - 1)
-    case = conv_cases._case(size, 8, 12, taps, padding, stride=stride, mode=mode, history=history, residual=(1, 1))
+    options = {"stride": stride, "mode": mode, "history": history, "repeat_ends": repeat_ends}
+    case = conv_cases._case(size, 8, 12, taps, padding, residual=(1, 1), **options)
     args = case(Draw(DEVICE, torch.float32), 0)
     CONV.check(*args)
     check(CONV, args, path)

@@ -10,7 +10,7 @@ from wgpui_kernels.declaration import Args, Cost, Op, dtype_of, nbytes, part
 from wgpui_kernels.dispatch import entry_point
 from wgpui_kernels.ops.conv import cases, torch_impl
 from wgpui_kernels.ops.conv.checks import check
-from wgpui_kernels.ops.conv.geometry import fold_upsampling, output_size, pack_filter
+from wgpui_kernels.ops.conv.geometry import Call, fold_upsampling, pack_filter
 
 __all__ = ["conv", "fold_upsampling", "pack_filter"]
 
@@ -18,41 +18,50 @@ LARGE_PIXELS = 8000
 MIN_SCRATCH_ROWS = 8
 
 
-def _output_shape(x: Tensor, filters: Tensor, *rest: Any) -> tuple[int, ...]:
-    _, _, _, padding, stride, _, upsample, _ = rest
-    return len(x), *output_size(x, filters, padding, stride, upsample), filters.shape[1]
+def _constants(*args: Any) -> tuple[Hashable, ...]:
+    call = Call(*args)
+    options = call.mode, call.upsample, call.relu, call.repeat_ends
+    return *call.filters.shape, dtype_of(call.bias), *call.stride, *options, torch_impl.uses_tf32(call.x)
 
 
-def _constants(x: Tensor, filters: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Hashable, ...]:
-    _, _, _, stride, mode, upsample, relu = rest
-    return *filters.shape, dtype_of(bias), *stride, mode, upsample, relu, torch_impl.uses_tf32(x)
-
-
-def _describe(x: Tensor, filters: Tensor, *rest: Any) -> str:
-    _, _, _, _, stride, mode, upsample, relu = rest
-    features = {"strided": max(stride) > 1, mode: mode != "zeros", "upsampling": upsample, "ReLU": relu}
-    size = f"{x.shape[-1]} → {filters.shape[1]}, {'×'.join(map(str, filters.shape[2:5]))}"
+def _describe(*args: Any) -> str:
+    call = Call(*args)
+    features = {
+        "strided": max(call.stride) > 1,
+        call.mode: call.mode != "zeros",
+        "upsampling": call.upsample,
+        "ReLU": call.relu,
+    }
+    _, c_out, *taps, c_in = call.filters.shape
+    size = f"{c_in} → {c_out}, {'×'.join(map(str, taps))}"
     return ", ".join([size, *(name for name, present in features.items() if present)])
 
 
-def _cost(x: Tensor, filters: Tensor, *rest: Any) -> Cost:
-    """Counts the products that are made: taps on temporal padding are skipped."""
-    _, history, residual, padding, stride, *_ = rest
-    batch, frames, height, width, c_out = _output_shape(x, filters, *rest)
-    starts = [frame * stride[0] - padding[0] for frame in range(frames)]
-    taps_t = sum(min(start + filters.shape[2], x.shape[1]) - max(start, -len(history)) for start in starts)
+def _cost(*args: Any) -> Cost:
+    """Counts the products that are made: taps on temporal zeros are skipped."""
+    call = Call(*args)
+    batch, frames, height, width, c_out = call.output_shape
+    depth = call.filters.shape[2]
+    starts = [frame * call.stride[0] - call.padding[0] for frame in range(frames)]
+    taps_t = sum(
+        depth if call.repeat_ends else min(start + depth, call.x.shape[1]) - max(start, -len(call.history))
+        for start in starts
+    )
     per_frame = batch * height * width * c_out
-    written = frames * per_frame * x.element_size()
-    return Cost(2 * per_frame * taps_t * math.prod(filters.shape[3:]), nbytes(x, filters, residual, *history) + written)
+    read = nbytes(call.x, call.filters, call.residual, call.earlier_residual, *call.history)
+    written = frames * per_frame * call.x.element_size()
+    return Cost(2 * per_frame * taps_t * math.prod(call.filters.shape[3:]), read + written)
 
 
-def _shrink(share: float, x: Tensor, filters: Tensor, *rest: Any) -> Args:
-    bias, history, residual, *options = rest
-    rows = max(part(x.shape[2], share), MIN_SCRATCH_ROWS)
-    height, new_height = (_output_shape(whole, filters, *rest)[2] for whole in (x, x[:, :, :rows]))
-    if residual is not None:
-        residual = residual[:, :, : new_height * residual.shape[2] // height]
-    return x[:, :, :rows], filters, bias, tuple(frame[:, :, :rows] for frame in history), residual, *options
+def _shrink(share: float, *args: Any) -> Args:
+    call = Call(*args)
+    rows = max(part(call.x.shape[2], share), MIN_SCRATCH_ROWS)
+    cut = call._replace(x=call.x[:, :, :rows], history=tuple(frame[:, :, :rows] for frame in call.history))
+    residual, earlier = (
+        None if added is None else added[:, :, : cut.output_shape[2] * added.shape[2] // call.output_shape[2]]
+        for added in (call.residual, call.earlier_residual)
+    )
+    return tuple(cut._replace(residual=residual, earlier_residual=earlier))
 
 
 CONV = Op(
@@ -61,10 +70,10 @@ CONV = Op(
     reference=torch_impl.reference,
     native=torch_impl.native,
     check=check,
-    blank=lambda x, *rest: x.new_empty(_output_shape(x, *rest)),
+    blank=lambda x, *rest: x.new_empty(Call(x, *rest).output_shape),
     constants=_constants,
     describe=_describe,
-    large=lambda *args: math.prod(_output_shape(*args)[1:4]) >= LARGE_PIXELS,
+    large=lambda *args: math.prod(Call(*args).output_shape[1:4]) >= LARGE_PIXELS,
     cost=_cost,
     shrink=_shrink,
     cases=cases.CASES,
@@ -86,12 +95,19 @@ def conv(
     upsample: bool = False,
     residual: Tensor | None = None,
     relu: bool = False,
+    repeat_ends: bool = False,
+    earlier_residual: Tensor | None = None,
 ) -> Tensor:
     """Convolve x [batch, frames, height, width, channels] with `pack_filter(weight)`; add bias and residual; then ReLU.
 
-    padding   (before, after) for time, height and width. `mode` fills height and width; time is filled with zeros.
+    padding   (before, after) for time, height and width. `mode` fills height and width. Time is filled with zeros, or
+              with `repeat_ends` by the oldest and the newest frame.
     history   up to two single frames that came before x, oldest first. They take the place of temporal padding.
-    upsample  read x as if doubled in height and width, for a 3×3 filter padded by 1. See `fold_upsampling`.
-    residual  the output's shape; one of half its height or width is read as if doubled.
+    upsample  read x as if doubled in height and width, for a 3×3 filter padded by 1. See `fold_upsampling`. With a
+              folded filter, x may bring that border itself, and the padding is then 0.
+    residual  the output's shape; one of half its height or width is read as if doubled. With `repeat_ends`, its first
+              frames may be given apart, as `earlier_residual`: a stream that looks ahead has them from the last chunk.
     """
-    return _call(x, filters, bias, history, residual, padding, stride, mode, upsample, relu)
+    return _call(
+        x, filters, bias, history, residual, padding, stride, mode, upsample, relu, repeat_ends, earlier_residual
+    )

@@ -20,16 +20,27 @@ def _case(
     upsample: str = "",
     relu: bool = False,
     biased: bool = True,
+    repeat_ends: bool = False,
+    lag: int = 0,
 ) -> Case:
     def build(draw: Draw, grow: int) -> Args:
         batch, (frames, height, width) = size[0], (side + grow for side in size[1:])
         x = draw(batch, frames, height, width, c_in)
         weight = draw(c_out, c_in, *taps, scale=(c_in * math.prod(taps)) ** -0.5)
-        filters = fold_upsampling(weight) if upsample == "folded" else pack_filter(weight)
+        filters = fold_upsampling(weight, "time" in upsample) if "folded" in upsample else pack_filter(weight)
         past = tuple(draw(batch, 1, height, width, c_in) for _ in range(history))
         t, h, w = output_size(x, filters, padding, stride, bool(upsample))
-        added = draw(batch, t, h // residual[0], w // residual[1], c_out) if residual else None
-        return x, filters, draw(c_out) if biased else None, past, added, padding, stride, mode, bool(upsample), relu
+        added = draw(batch, t - lag, h // residual[0], w // residual[1], c_out) if residual else None
+        options = (
+            padding,
+            stride,
+            mode,
+            bool(upsample),
+            relu,
+            repeat_ends,
+            draw(batch, lag, h, w, c_out) if lag else None,
+        )
+        return x, filters, draw(c_out) if biased else None, past, added, *options
 
     return build
 
@@ -56,6 +67,13 @@ CASES = {
     "folded upsampling, half-width residual": _case(
         (2, 1, 3, 4), 16, 24, (3, 3), FLAT, upsample="folded", residual=(1, 2)
     ),
+    "looking ahead, the whole of one frame": _case((1, 1, 3, 4), 16, 16, padding=(1,) * 6, repeat_ends=True),
+    "looking ahead, a late residual, own border": _case(
+        (2, 2, 4, 5), 64, 128, padding=(2, 1, 0, 0, 0, 0), history=1, residual=(1, 1), repeat_ends=True, lag=2
+    ),
+    "folded in time too, own border": _case(
+        (1, 2, 4, 5), 16, 24, padding=(1, 0, 0, 0, 0, 0), upsample="folded in time", repeat_ends=True
+    ),
 }
 BENCHMARKS = {
     "Wan 2.1, 96 channels": _case((1, 2, 480, 832), 96, 96, history=2, residual=(1, 1)),
@@ -66,4 +84,11 @@ BENCHMARKS = {
     "Wan 2.2, 256 channels": _case((1, 1, 352, 640), 256, 256, history=2, residual=(1, 1)),
     "Wan 2.2, 512 channels": _case((1, 1, 176, 320), 512, 512, history=2, residual=(1, 1)),
     "Wan 2.2, 1024 channels": _case((1, 2, 88, 160), 1024, 1024, history=2, residual=(1, 1)),
+    "LTX-2, 128 channels": _case(
+        (1, 12, 178, 322), 128, 128, padding=(2, *NONE[1:]), history=2, residual=(1, 1), repeat_ends=True, lag=2
+    ),
+    "LTX-2, to patches": _case((1, 12, 178, 322), 128, 48, padding=(2, *NONE[1:]), history=2, repeat_ends=True),
+    "Hunyuan, upsampling": _case(
+        (1, 5, 130, 194), 512, 512, padding=(1, *NONE[1:]), upsample="folded in time", repeat_ends=True
+    ),
 }

@@ -1,5 +1,4 @@
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +6,7 @@ from torch import Tensor
 
 from wgpui_kernels.declaration import Config
 from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.conv.geometry import Call
 from wgpui_kernels.ops.conv.hopper_kernel import TILE_W, hopper_conv
 from wgpui_kernels.ops.hopper import swizzled_descriptor
 from wgpui_kernels.ops.layout import ceil_div, dense
@@ -17,24 +17,15 @@ def _multiprocessors() -> int:
     return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 1
 
 
-def launches(
-    config: Config,
-    out: Tensor,
-    x: Tensor,
-    filters: Tensor,
-    bias: Tensor,
-    history: Sequence[Tensor],
-    residual: Tensor | None,
-    padding: Sequence[int],
-    relu: bool,
-) -> list[Launch]:
+def launches(config: Config, out: Tensor, call: Call) -> list[Launch]:
+    x, filters, bias, history, residual, padding, *_ = call
+    assert bias is not None
     _, c_out, taps_t, _, _, c_in = filters.shape
     _, frames, height, width, _ = out.shape
     block_n, tail_n, block_k = config["BLOCK_N"], config["TAIL_N"], config["BLOCK_K"]
-    if residual is not None and residual.shape != out.shape:
-        residual = residual.repeat_interleave(height // residual.shape[2], 2).repeat_interleave(
-            width // residual.shape[3], 3
-        )
+    if residual is not None and residual.shape[2:] != out.shape[2:]:
+        residual = residual.repeat_interleave(height // residual.shape[2], 2)
+        call = call._replace(residual=residual.repeat_interleave(width // residual.shape[3], 3))
     bank = dense(filters).view(c_out, -1, c_in).transpose(0, 1)
     weights = [swizzled_descriptor(bank, [1, count, block_k]) for count in (block_n, tail_n or block_n)]
     tiles = (
@@ -43,8 +34,15 @@ def launches(
         * ceil_div(width, TILE_W.value)
         * ceil_div(c_out, block_n + tail_n)
     )
-    sizes = x.shape[1], frames, height, width, len(history), *padding[::2], int(residual is not None), tiles
-    constants = {"C_IN": c_in, "C_OUT": c_out, "TAPS_T": taps_t, "RELU": relu, **config}
+    sizes = x.shape[1], frames, height, width, len(history), *padding[::2], int(residual is not None), tiles, call.lag
+    constants = {
+        "C_IN": c_in,
+        "C_OUT": c_out,
+        "TAPS_T": taps_t,
+        "RELU": call.relu,
+        "REPEAT_ENDS": call.repeat_ends,
+        **config,
+    }
     del constants["GLUON"]
 
     def clip(index: int) -> Launch:
@@ -52,8 +50,7 @@ def launches(
             swizzled_descriptor(dense(source[index]), [1, 1, TILE_W.value, block_k])
             for source in (x, *reversed(history), x, x)[:3]
         ]
-        added = out[index] if residual is None else dense(residual[index])
-        args = (*sources, *weights, dense(bias), added, out[index], *sizes)
+        args = (*sources, *weights, dense(bias), *call.residuals(out, index), out[index], *sizes)
         return Launch(hopper_conv, min(tiles, _multiprocessors()), args, constants)
 
     return [clip(index) for index in range(len(x))]

@@ -36,6 +36,7 @@ class Shape:
     c_out: gl.constexpr
     taps_t: gl.constexpr
     relu: gl.constexpr
+    repeat_ends: gl.constexpr
     rows: gl.constexpr  # of output, for each warp group
     block_n: gl.constexpr
     tail_n: gl.constexpr
@@ -50,13 +51,14 @@ def _shape(
     c_out: int,
     taps_t: int,
     relu: bool,
+    repeat_ends: bool,
     rows: int,
     block_n: int,
     tail_n: int,
     block_k: int,
 ) -> Shape:
     tiles = -(-c_out // (block_n + tail_n)), -(-c_in // block_k)
-    return Shape(*map(gl.constexpr, (c_out, taps_t, relu, rows, block_n, tail_n, block_k, *tiles)))
+    return Shape(*map(gl.constexpr, (c_out, taps_t, relu, repeat_ends, rows, block_n, tail_n, block_k, *tiles)))
 
 
 @gluon.jit
@@ -66,8 +68,11 @@ def _locate(tile: gl.tensor, sizes: gl.tuple, SHAPE: gl.constexpr) -> gl.tuple:
     first_channel, tile = tile % SHAPE.channel_tiles * (SHAPE.block_n + SHAPE.tail_n), tile // SHAPE.channel_tiles
     frame, tile = tile % frames, tile // frames
     across = gl.cdiv(width, TILE_W)
-    start = gl.maximum(pad_t - history - frame, 0) * (3 * SHAPE.depth_tiles)
-    stop = gl.minimum(in_frames + pad_t - frame, SHAPE.taps_t) * (3 * SHAPE.depth_tiles)
+    if SHAPE.repeat_ends:
+        start, stop = 0, SHAPE.taps_t * 3 * SHAPE.depth_tiles
+    else:
+        start = gl.maximum(pad_t - history - frame, 0) * (3 * SHAPE.depth_tiles)
+        stop = gl.minimum(in_frames + pad_t - frame, SHAPE.taps_t) * (3 * SHAPE.depth_tiles)
     return first_channel, frame, tile // across * (2 * SHAPE.rows), tile % across * TILE_W, start, stop
 
 
@@ -83,7 +88,7 @@ def _copy_rows(
 def _copy(sources: gl.tuple, shared: gl.tuple, sizes: gl.tuple, SHAPE: gl.constexpr) -> None:
     x, last_frame, frame_before, filters, tail_filters = sources
     ring, pixel_tiles, filter_tiles, tail_tiles = shared
-    _, _, _, _, _, pad_t, pad_h, pad_w, tiles = sizes
+    in_frames, _, _, _, history, pad_t, pad_h, pad_w, tiles = sizes
     HALO: gl.constexpr = 2 * SHAPE.rows + 2
     BYTES: gl.constexpr = 2 * SHAPE.block_k * (HALO * TILE_W + 3 * (SHAPE.block_n + SHAPE.tail_n))
     turn = 0
@@ -92,6 +97,8 @@ def _copy(sources: gl.tuple, shared: gl.tuple, sizes: gl.tuple, SHAPE: gl.conste
         for step in range(start, stop):
             channel, tap = step % SHAPE.depth_tiles * SHAPE.block_k, step // SHAPE.depth_tiles
             t = frame - pad_t + tap // 3
+            if SHAPE.repeat_ends:
+                t = gl.minimum(gl.maximum(t, -history), in_frames - 1)
             place = (gl.maximum(t, 0), top - pad_h, left - pad_w + tap % 3, channel)
             slot, barrier = claim(ring, turn, BYTES)
             if t >= 0:
@@ -155,7 +162,12 @@ def _addresses(base: gl.tensor, place: gl.tuple, INDEX: gl.constexpr, SHAPE: gl.
 @gluon.jit
 def _initial_totals(outputs: gl.tuple, place: gl.tuple, SHAPE: gl.constexpr) -> gl.tuple:
     """Bias plus residual. Fetched before the accumulators fill the registers, the rows all travel at once."""
-    bias_ptr, residual_ptr, _, has_residual = outputs
+    bias_ptr, residual_ptr, _, has_residual, earlier_residual_ptr, lag = outputs
+    if SHAPE.repeat_ends:
+        frame, _, _, _, height, width = place
+        residual_ptr -= lag.to(gl.int64) * height * width * SHAPE.c_out
+        if frame < lag:
+            residual_ptr = earlier_residual_ptr
     COUNT: gl.constexpr = SHAPE.rows * (2 if SHAPE.tail_n > 0 else 1)
     residuals, totals = (), ()
     for index in gl.static_range(COUNT):
@@ -190,7 +202,7 @@ def _multiply(outputs: gl.tuple, shared: gl.tuple, sizes: gl.tuple, GROUP: gl.co
             gl.store(pointers, gl.convert_layout(total.to(out_ptr.dtype.element_ty), pointers.type.layout), mask)
 
 
-SIZES = ["in_frames", "frames", "height", "width", "history", "pad_t", "pad_h", "pad_w", "has_residual", "tiles"]
+SIZES = ["in_frames", "frames", "height", "width", "history", "pad_t", "pad_h", "pad_w", "has_residual", "tiles", "lag"]
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -202,6 +214,7 @@ def hopper_conv(
     tail_filters: gl.tensor,
     bias_ptr: gl.tensor,
     residual_ptr: gl.tensor,
+    earlier_residual_ptr: gl.tensor,
     out_ptr: gl.tensor,
     in_frames: gl.int32,
     frames: gl.int32,
@@ -213,10 +226,12 @@ def hopper_conv(
     pad_w: gl.int32,
     has_residual: gl.int32,
     tiles: gl.int32,
+    lag: gl.int32,
     C_IN: gl.constexpr,
     C_OUT: gl.constexpr,
     TAPS_T: gl.constexpr,
     RELU: gl.constexpr,
+    REPEAT_ENDS: gl.constexpr,
     ROWS: gl.constexpr,
     BLOCK_N: gl.constexpr,
     TAIL_N: gl.constexpr,
@@ -224,13 +239,20 @@ def hopper_conv(
     SLOTS: gl.constexpr,
 ) -> None:
     """Each program takes tiles of 2 × ROWS rows of 64 pixels until none are left."""
-    SHAPE: gl.constexpr = _shape(C_IN, C_OUT, TAPS_T, RELU, ROWS, BLOCK_N, TAIL_N, BLOCK_K)
+    SHAPE: gl.constexpr = _shape(C_IN, C_OUT, TAPS_T, RELU, REPEAT_ENDS, ROWS, BLOCK_N, TAIL_N, BLOCK_K)
     filter_tiles = new_tiles(filters, 3 * SLOTS)
     tail_tiles = new_tiles(tail_filters, 3 * SLOTS) if TAIL_N > 0 else filter_tiles
     shared = (new_ring(SLOTS), new_tiles(x, (2 * ROWS + 2) * SLOTS), filter_tiles, tail_tiles)
     fence_async_shared()
     sizes = (in_frames, frames, height, width, history, pad_t, pad_h, pad_w, tiles)
-    outputs = (bias_ptr, residual_ptr, out_ptr, has_residual)
+    outputs = (
+        bias_ptr,
+        residual_ptr,
+        out_ptr,
+        has_residual,
+        earlier_residual_ptr if REPEAT_ENDS else residual_ptr,
+        lag,
+    )
     gl.warp_specialize(
         [
             (_multiply, (outputs, shared, sizes, gl.constexpr(0), SHAPE)),

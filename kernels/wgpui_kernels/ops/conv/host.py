@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +6,7 @@ from torch import Tensor
 from wgpui_kernels.declaration import Config
 from wgpui_kernels.launch import Launch
 from wgpui_kernels.ops.conv import launches
-from wgpui_kernels.ops.conv.geometry import is_folded, output_size
+from wgpui_kernels.ops.conv.geometry import Call
 from wgpui_kernels.ops.conv.kernel import conv
 from wgpui_kernels.ops.conv.torch_impl import uses_tf32
 from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none
@@ -28,7 +27,7 @@ def reservation(target: Target, large: bool, x: Tensor, *rest: Any) -> str | Non
 
 
 def candidates(target: Target, x: Tensor, filters: Tensor, bias: Tensor | None, *rest: Any) -> list[Config]:
-    _, _, _, stride, mode, upsample, _ = rest
+    _, _, _, stride, mode, upsample, *_ = rest
     c_in, c_out = x.shape[-1], filters.shape[1]
     # A descriptor reads whole tiles of neighbouring pixels, and fills only with zeros.
     readable = mode == "zeros" and tuple(stride[1:]) == (1, 1) and c_in * x.element_size() % 16 == 0
@@ -44,27 +43,16 @@ def candidates(target: Target, x: Tensor, filters: Tensor, bias: Tensor | None, 
     return reusing + plain if c_out <= 96 else plain + reusing
 
 
-def prepare(
-    config: Config,
-    x: Tensor,
-    filters: Tensor,
-    bias: Tensor | None,
-    history: Sequence[Tensor],
-    residual: Tensor | None,
-    padding: Sequence[int],
-    stride: Sequence[int],
-    mode: str,
-    upsample: bool,
-    relu: bool,
-) -> tuple[Tensor, list[Launch]]:
+def prepare(config: Config, *args: Any) -> tuple[Tensor, list[Launch]]:
+    call = Call(*args)
+    x, filters, bias, history, residual, padding, stride, mode, upsample, relu, repeat_ends, _ = call
     phases, c_out, taps_t, taps_h, taps_w, c_in = filters.shape
-    frames, height, width = output_size(x, filters, padding, stride, upsample)
-    out, up = x.new_empty(len(x), frames, height, width, c_out), 2 if upsample else 1
+    out, up = x.new_empty(call.output_shape), 2 if upsample else 1
+    _, frames, height, width, _ = out.shape
     if config.get("GLUON"):
         from wgpui_kernels.ops.conv import hopper_host  # Gluon is experimental: only its own launches import it
 
-        assert bias is not None
-        return out, hopper_host.launches(config, out, x, filters, bias, history, residual, padding, relu)
+        return out, hopper_host.launches(config, out, call)
     constants = {
         "C_IN": c_in,
         "C_OUT": c_out,
@@ -76,7 +64,8 @@ def prepare(
         "STRIDE_W": stride[2],
         "PAD_MODE": "replicate" if upsample and mode == "reflect" else mode,  # a doubled edge reflects onto itself
         "UP": up,
-        "FOLDED": int(is_folded(filters)),
+        "PHASES": phases,
+        "REPEAT_ENDS": repeat_ends,
         "RELU": relu,
         "TF32": uses_tf32(x),
         **config,
@@ -92,7 +81,17 @@ def prepare(
     weights = source(bank, 1, block_n, block_k), source(bank, 1, tail_n, block_k) if tail_n else None
     shifts = (0, 0) if residual is None else (int(residual.shape[2] < height), int(residual.shape[3] < width))
     height, width = height // up, width // up
-    sizes = (*x.shape[1:4], frames, height, width, len(history), *padding[::2], int(residual is not None), *shifts)
+    sizes = (
+        *x.shape[1:4],
+        frames,
+        height,
+        width,
+        len(history),
+        *padding[::2],
+        int(residual is not None),
+        *shifts,
+        call.lag,
+    )
     programs = frames * ceil_div(height, tile_h) * ceil_div(width, tile_w) * up * up * ceil_div(c_out, block_n + tail_n)
 
     clips = []
@@ -100,7 +99,8 @@ def prepare(
         inputs = [source(dense(clip[index]), 1, tile_h, tile_w, block_k) for clip in (x, *reversed(history))]
         # Unused arguments keep their type, so that the first frame and the residual share one binary with the rest.
         inputs += [inputs[0] if taps_t > 1 else None] * (3 - len(inputs))
-        result = out[index]
-        args = (*inputs, *weights, dense_or_none(bias), result if residual is None else dense(residual[index]), result)
-        clips.append(Launch(conv, programs, (*args, *sizes), constants))
+        added = call.residuals(out, index)
+        clips.append(
+            Launch(conv, programs, (*inputs, *weights, dense_or_none(bias), *added, out[index], *sizes), constants)
+        )
     return out, clips

@@ -78,6 +78,7 @@ def conv(
     tail_filters: tl.tensor,
     bias_ptr: tl.tensor,
     residual_ptr: tl.tensor,
+    earlier_residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
     in_frames: tl.int32,
     in_height: tl.int32,
@@ -92,6 +93,7 @@ def conv(
     has_residual: tl.int32,
     residual_shift_h: tl.int32,
     residual_shift_w: tl.int32,
+    lag: tl.int32,
     C_IN: tl.constexpr,
     C_OUT: tl.constexpr,
     TAPS_T: tl.constexpr,
@@ -102,7 +104,8 @@ def conv(
     STRIDE_W: tl.constexpr,
     PAD_MODE: tl.constexpr,
     UP: tl.constexpr,
-    FOLDED: tl.constexpr,
+    PHASES: tl.constexpr,
+    REPEAT_ENDS: tl.constexpr,
     RELU: tl.constexpr,
     TF32: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
@@ -117,12 +120,13 @@ def conv(
 
     A program makes BLOCK_N + TAIL_N channels, so that widths such as 96 need no padding. With UP = 2 the output is
     twice `height` and `width`, and a program makes one of its four phases: those read the input at unit stride.
+    PHASES counts the folded filters. With 8, output frames 2k - 1 and 2k both end on input frame k.
     """
     CHANNEL_TILES: tl.constexpr = (C_OUT + BLOCK_N + TAIL_N - 1) // (BLOCK_N + TAIL_N)
     DEPTH_TILES: tl.constexpr = (C_IN + BLOCK_K - 1) // BLOCK_K
     STEPS_PER_FRAME: tl.constexpr = TAPS_H * TAPS_W * DEPTH_TILES
     TAPS: tl.constexpr = TAPS_T * TAPS_H * TAPS_W
-    FILTERS: tl.constexpr = C_OUT * (1 + 3 * FOLDED)
+    FILTERS: tl.constexpr = C_OUT * PHASES
 
     # Programs that read the same pixels run next to each other, and so share them in L2.
     index = tl.program_id(0)
@@ -132,14 +136,19 @@ def conv(
     across = tl.cdiv(width, TILE_W)
     top, left = index // across * TILE_H, index % across * TILE_W
     phase_h, phase_w = phase // UP, phase % UP
-    first_filter = first_channel + phase * (C_OUT * FOLDED)
+    first_filter = first_channel + phase * (C_OUT if PHASES > 1 else 0)
     pixel = tl.arange(0, TILE_H * TILE_W)
     row, column = top + pixel // TILE_W, left + pixel % TILE_W
 
-    # Taps that would read temporal padding multiply zeros: skip them.
     first_frame = frame * STRIDE_T - pad_t
-    start = tl.maximum(-history - first_frame, 0) * STEPS_PER_FRAME
-    stop = tl.minimum(in_frames - first_frame, TAPS_T) * STEPS_PER_FRAME
+    if PHASES == 8:
+        first_frame = (frame + 1) // 2 - pad_t
+        first_filter += frame % 2 * (4 * C_OUT)
+    if REPEAT_ENDS:
+        start, stop = 0, TAPS_T * STEPS_PER_FRAME
+    else:  # taps that would read temporal padding multiply zeros: skip them
+        start = tl.maximum(-history - first_frame, 0) * STEPS_PER_FRAME
+        stop = tl.minimum(in_frames - first_frame, TAPS_T) * STEPS_PER_FRAME
 
     total = _zeros(TILE_H * TILE_W, BLOCK_N, TRANSPOSED)
     if TAIL_N > 0:
@@ -148,8 +157,10 @@ def conv(
         tap, channel = step // DEPTH_TILES, step % DEPTH_TILES * BLOCK_K
         t = first_frame + tap // (TAPS_H * TAPS_W)
         down, right = tap // TAPS_W % TAPS_H + phase_h - pad_h, tap % TAPS_W + phase_w - pad_w
-        if UP == 2 and not FOLDED:
+        if UP == 2 and PHASES == 1:
             down, right = down >> 1, right >> 1
+        if REPEAT_ENDS:
+            t = tl.minimum(tl.maximum(t, -history), in_frames - 1)
         source = x
         if TAPS_T > 1:
             if t == -1:
@@ -185,6 +196,10 @@ def conv(
     out_column, out_width = column * UP + phase_w, width * UP
     out_rows = out_ptr + (out_row * out_width + out_column) * C_OUT
     residual_pixel = (out_row >> residual_shift_h) * (out_width >> residual_shift_w) + (out_column >> residual_shift_w)
+    if REPEAT_ENDS:
+        residual_ptr -= lag.to(tl.int64) * (height * UP) * out_width * C_OUT
+        if frame < lag:
+            residual_ptr = earlier_residual_ptr
     residual_rows = residual_ptr + residual_pixel * C_OUT
     _finish(total, first_channel, bias_ptr, residual_rows, out_rows, live, has_residual != 0, C_OUT, RELU, TRANSPOSED)
     if TAIL_N > 0:

@@ -1,13 +1,14 @@
 """The convolution in PyTorch. See `conv` for the arguments."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wgpui_kernels.ops.conv.geometry import is_folded, output_size
-from wgpui_kernels.ops.layout import tf32_switches
+from wgpui_kernels.ops.conv.geometry import doubles_time, is_folded, output_size
+from wgpui_kernels.ops.layout import copy_rows_, tf32_switches
 
 CHANNELS_FIRST, CHANNELS_LAST = (0, 4, 1, 2, 3), (0, 2, 3, 4, 1)
 
@@ -22,11 +23,11 @@ def _doubled(x: Tensor, height: int, width: int) -> Tensor:
     return repeated.reshape(batch, frames, height, width, channels)
 
 
-def _with_time_padding(x: Tensor, history: Sequence[Tensor], before: int, after: int) -> Tensor:
+def _with_time_padding(x: Tensor, history: Sequence[Tensor], before: int, after: int, repeat_ends: bool) -> Tensor:
     if before == after == 0:
         return x
-    zeros = [x.new_zeros(len(x), count, *x.shape[2:]) for count in (before - len(history), after)]
-    return torch.cat([part for part in (zeros[0], *history, x, zeros[1]) if part.shape[1]], 1)
+    ends = (history[0] if history else x[:, :1], x[:, -1:]) if repeat_ends else (x.new_zeros(x[:, :1].shape),) * 2
+    return torch.cat([*[ends[0]] * (before - len(history)), *history, x, *[ends[1]] * after], 1)
 
 
 def _convolve(
@@ -47,13 +48,25 @@ def _convolve(
     return F.conv3d(x, weight, bias, tuple(stride), (0, top, left)).permute(CHANNELS_LAST)
 
 
-def _convolve_phases(x: Tensor, filters: Tensor, bias: Tensor | None, stride: Sequence[int], mode: str) -> Tensor:
-    _, _, height, width, _ = x.shape
-    phases = _convolve(x, filters.flatten(0, 1), None if bias is None else bias.repeat(4), (1, 1, 1, 1), stride, mode)
-    out = x.new_empty(*phases.shape[:2], 2 * height, 2 * width, filters.shape[1])
-    for phase, values in enumerate(phases.chunk(4, -1)):
-        row, column = divmod(phase, 2)
-        out[:, :, row::2, column::2] = values[:, :, row : row + height, column : column + width]
+def _phases_of(out: Tensor, filters: Tensor) -> Iterator[tuple[Tensor, int, int, int]]:
+    """For each folded filter: the view of `out` that it fills, and the first frame, row and column that it reads."""
+    for odd, row, column in itertools.product(range(len(filters) // 4), (0, 1), (0, 1)):
+        yield out[:, odd :: 1 + doubles_time(filters), row::2, column::2], odd, row, column
+
+
+def _convolve_phases(
+    out: Tensor,
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None,
+    padding: Sequence[int],
+    stride: Sequence[int],
+    mode: str,
+) -> Tensor:
+    count, height, width = len(filters), out.shape[2] // 2, out.shape[3] // 2
+    phases = _convolve(x, filters.flatten(0, 1), None if bias is None else bias.repeat(count), padding, stride, mode)
+    for (target, frame, row, column), values in zip(_phases_of(out, filters), phases.chunk(count, -1), strict=True):
+        copy_rows_(target, values[:, frame:, row : row + height, column : column + width])
     return out
 
 
@@ -68,17 +81,22 @@ def native(
     mode: str,
     upsample: bool,
     relu: bool,
+    repeat_ends: bool,
+    earlier_residual: Tensor | None,
 ) -> Tensor:
-    _, height, width = output_size(x, filters, padding, stride, upsample)
-    x = _with_time_padding(x, history, padding[0], padding[1])
+    frames, height, width = output_size(x, filters, padding, stride, upsample)
+    x = _with_time_padding(x, history, padding[0], padding[1], repeat_ends)
     if is_folded(filters):  # reflecting a doubled picture by one pixel repeats its edge
-        out = _convolve_phases(x, filters, bias, stride, "replicate" if mode == "reflect" else mode)
+        out = x.new_empty(len(x), frames, height, width, filters.shape[1])
+        _convolve_phases(out, x, filters, bias, padding[2:], stride, "replicate" if mode == "reflect" else mode)
     else:
         x = _doubled(x, height, width) if upsample else x
         out = _convolve(x, filters[0], bias, padding[2:], stride, mode).contiguous()
+    if earlier_residual is not None:
+        out[:, : earlier_residual.shape[1]] += earlier_residual
     if residual is not None:
-        rows, columns = residual.shape[2:4]
-        out.unflatten(3, (columns, -1)).unflatten(2, (rows, -1)).add_(residual[:, :, :, None, :, None])
+        count, rows, columns = residual.shape[1:4]
+        out[:, -count:].unflatten(3, (columns, -1)).unflatten(2, (rows, -1)).add_(residual[:, :, :, None, :, None])
     return out.relu_() if relu else out
 
 
@@ -93,23 +111,26 @@ def reference(
     mode: str,
     upsample: bool,
     relu: bool,
+    repeat_ends: bool,
+    earlier_residual: Tensor | None,
 ) -> Tensor:
     """Channels first, with every step written out."""
-    _, height, width = output_size(x, filters, padding, stride, upsample)
+    frames, height, width = output_size(x, filters, padding, stride, upsample)
     x = torch.cat([*history, x], 1).permute(CHANNELS_FIRST).contiguous()
-    x = F.pad(x, (0, 0, 0, 0, padding[0] - len(history), padding[1]))
+    x = F.pad(x, (0, 0, 0, 0, padding[0] - len(history), padding[1]), "replicate" if repeat_ends else "constant")
     if upsample:
         x = x.repeat_interleave(2, 3).repeat_interleave(2, 4)
+        x = x if padding[2] else x[..., 1:-1, 1:-1]  # a border that x brought was doubled with it
     x = F.pad(x, (*padding[4:], *padding[2:4], 0, 0), "constant" if mode == "zeros" else mode)
     weights = [phase.permute(CHANNELS_FIRST).contiguous() for phase in filters]
     if is_folded(filters):  # a phase's two taps are the outer ones of the 3×3 window
-        out = x.new_empty(len(x), filters.shape[1], (x.shape[2] - filters.shape[2]) // stride[0] + 1, height, width)
-        for phase, weight in enumerate(weights):
-            row, column = divmod(phase, 2)
-            out[..., row::2, column::2] = F.conv3d(x[..., row:, column:], weight, bias, (stride[0], 2, 2), 0, (1, 2, 2))
+        out = x.new_empty(len(x), frames, height, width, filters.shape[1])
+        for (target, frame, row, column), weight in zip(_phases_of(out, filters), weights, strict=True):
+            values = F.conv3d(x[..., row:, column:], weight, bias, (stride[0], 2, 2), 0, (1, 2, 2))
+            target.copy_(values[:, :, frame:].permute(CHANNELS_LAST))
     else:
-        out = F.conv3d(x, weights[0], bias, tuple(stride))
-    out = out.permute(CHANNELS_LAST)
+        out = F.conv3d(x, weights[0], bias, tuple(stride)).permute(CHANNELS_LAST)
     if residual is not None:
+        residual = residual if earlier_residual is None else torch.cat([earlier_residual, residual], 1)
         out = out + _doubled(residual, height, width)
     return out.relu() if relu else out
