@@ -7,14 +7,18 @@ from torch import Tensor, nn
 
 from wgpui_kernels.ops.conv import conv, fold_upsampling, pack_filter
 from wgpui_models.routing.binding import routed, stock_forward
-from wgpui_models.routing.filters import packed
+from wgpui_models.routing.filters import Pack, packed
 
 Conv = nn.Conv2d | nn.Conv3d
 
 
-def _convolve(module: Conv, x: Tensor, upsample: bool = False, **options: Any) -> Tensor:
-    filters = packed(module.weight, fold_upsampling if upsample else pack_filter)
-    return conv(x, filters, module.bias, stride=(1, *module.stride)[-3:], upsample=upsample, **options)
+def _convolve(
+    module: Conv, x: Tensor, upsample: bool = False, pack: Pack | None = None, shuffles: int = 1, **options: Any
+) -> Tensor:
+    """With `shuffles`, `pack` has dealt the output channels into that many runs, and the bias follows them."""
+    filters = packed(module.weight, pack or (fold_upsampling if upsample else pack_filter))
+    bias = module.bias if shuffles == 1 or module.bias is None else module.bias.view(-1, shuffles).T.flatten()
+    return conv(x, filters, bias, stride=(1, *module.stride)[-3:], upsample=upsample, **options)
 
 
 @routed
@@ -30,8 +34,13 @@ def unpadded_convolution(self: nn.Conv3d, x: Tensor) -> Tensor:
     return conv(x, pack_filter(self.weight), self.bias, stride=self.stride).permute(0, 4, 1, 2, 3)
 
 
+@routed
+def latent_convolution(self: nn.Conv3d, x: Tensor) -> Tensor:
+    return unpadded_convolution(self, x).contiguous()
+
+
 class Stream:
-    """One clip's passage through a causal VAE."""
+    """One clip's passage through a VAE."""
 
     def __init__(self) -> None:
         self.first = True  # this is the clip's first chunk

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+Pack = Callable[[Tensor], Tensor]
+
 
 class _Copy(NamedTuple):
+    pack: Pack
     filters: Tensor
     checksum: Tensor  # of the weight. Its version would miss writes through `.data`, which is how LoRAs are merged.
 
@@ -26,16 +29,16 @@ def _place(weight: Tensor) -> Hashable:
     return weight.storage_offset(), weight.shape
 
 
-def packed(weight: Tensor, pack: Callable[[Tensor], Tensor]) -> Tensor:
+def packed(weight: Tensor, pack: Pack) -> Tensor:
     if torch.compiler.is_compiling():
         return pack(weight)
     memory = weight.untyped_storage()
     copies: dict[Hashable, _Copy] = _copies.get(memory) or {}
-    if copy := copies.get(_place(weight)):
+    if (copy := copies.get(_place(weight))) and copy.pack is pack:
         return copy.filters
     filters = pack(weight)
     if filters.untyped_storage() is not memory:  # a view would keep its own key alive
-        _copies[memory] = copies | {_place(weight): _Copy(filters, _checksum(weight))}
+        _copies[memory] = copies | {_place(weight): _Copy(pack, filters, _checksum(weight))}
     return filters
 
 

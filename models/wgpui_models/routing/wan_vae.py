@@ -4,9 +4,8 @@ Stock code still cuts the clip into chunks and tiles. Within a chunk, the encode
 [batch, frames, height, width, channels], and hand their blocks a `Stream` that holds the history.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,24 +15,14 @@ from torch import Tensor, nn
 import wgpui_kernels as kernels
 from wgpui_kernels.ops.attention import attention
 from wgpui_kernels.ops.channel_norm import channel_norm
-from wgpui_models.routing.binding import Forward, Routes, Unknown, has_hooks, is_routed, routed, stock_forward
-from wgpui_models.routing.convolution import Stream, convolution, unpadded_convolution
+from wgpui_models.routing.binding import Forward, Routes, has_hooks, routed, stock_forward
+from wgpui_models.routing.convolution import Stream, convolution, latent_convolution
 from wgpui_models.routing.filters import drop_changed
+from wgpui_models.routing.vae import PLAIN_LAYERS, forwards_of, in_turn, is_whole, mid_block, streamed, up_block
 
 PIECE_BYTES = 160 * 2**20  # the decoder takes two frames at a time while they fit in this, and else one
 SAME_SIZE, PAD_AFTER = (0, 0, 1, 1, 1, 1), (0, 0, 0, 1, 0, 1)
 NORM_FLOOR = 1e-12  # F.normalize never divides by less
-
-
-def _streamed(forward: Forward) -> Forward:
-    """A block's forward for when it is given a Stream. Stock callers get the stock forward."""
-
-    @routed
-    @functools.wraps(forward)
-    def either(self: nn.Module, x: Tensor, *args: Any, stream: Stream | None = None, **kwargs: Any) -> Tensor:
-        return stock_forward(self, x, *args, **kwargs) if stream is None else forward(self, x, stream, **kwargs)
-
-    return either
 
 
 def _causal(module: wan.WanCausalConv3d, x: Tensor, stream: Stream, residual: Tensor | None = None) -> Tensor:
@@ -41,12 +30,12 @@ def _causal(module: wan.WanCausalConv3d, x: Tensor, stream: Stream, residual: Te
     return stream.convolve(module, x, (before, after, top, bottom, left, right), residual)
 
 
-@_streamed
+@streamed
 def _norm(self: wan.WanRMS_norm, x: Tensor, stream: Stream, silu: bool = True) -> Tensor:
     return channel_norm(x, self.gamma.view(-1), eps=NORM_FLOOR**2 / x.shape[-1], silu=silu)
 
 
-@_streamed
+@streamed
 def _residual_block(self: wan.WanResidualBlock, x: Tensor, stream: Stream) -> Tensor:
     h = _causal(self.conv1, self.norm1(x, stream=stream), stream)
     h = self.norm2(h, stream=stream)
@@ -54,7 +43,7 @@ def _residual_block(self: wan.WanResidualBlock, x: Tensor, stream: Stream) -> Te
     return _causal(self.conv2, h, stream, shortcut)
 
 
-@_streamed
+@streamed
 def _attention_block(self: wan.WanAttentionBlock, x: Tensor, stream: Stream) -> Tensor:
     batch, frames, height, width, channels = x.shape
     qkv = self.to_qkv(self.norm(x, stream=stream, silu=False), fused={})
@@ -62,7 +51,7 @@ def _attention_block(self: wan.WanAttentionBlock, x: Tensor, stream: Stream) -> 
     return self.proj(attended.view(x.shape), fused={"residual": x})
 
 
-@_streamed
+@streamed
 def _resample(self: wan.WanResample, x: Tensor, stream: Stream, residual: Tensor | None = None) -> Tensor:
     """The clip's first frame is neither doubled nor halved in time."""
     if self.mode.startswith("upsample"):
@@ -77,23 +66,6 @@ def _resample(self: wan.WanResample, x: Tensor, stream: Stream, residual: Tensor
     return x
 
 
-def _in_turn(blocks: Iterable[nn.Module | None], x: Tensor, stream: Stream) -> Tensor:
-    for block in blocks:
-        x = x if block is None else block(x, stream=stream)
-    return x
-
-
-@_streamed
-def _mid_block(self: wan.WanMidBlock, x: Tensor, stream: Stream) -> Tensor:
-    later = [block for pair in zip(self.attentions, self.resnets[1:], strict=True) for block in pair]
-    return _in_turn([self.resnets[0], *later], x, stream)
-
-
-@_streamed
-def _up_block(self: wan.WanUpBlock, x: Tensor, stream: Stream) -> Tensor:
-    return _in_turn([*self.resnets, *(self.upsamplers or ())], x, stream)
-
-
 def _duplicated(shortcut: wan.DupUp3D, x: Tensor, first: bool) -> Tensor:
     """DupUp3D, short of the doubling in height or width that only repeats values: the convolution reads those twice."""
     shared = math.gcd(shortcut.repeats, 4)
@@ -106,22 +78,22 @@ def _duplicated(shortcut: wan.DupUp3D, x: Tensor, first: bool) -> Tensor:
     return (x[:, shortcut.factor_t - 1 :] if first else x).contiguous()
 
 
-@_streamed
+@streamed
 def _residual_up_block(self: wan.WanResidualUpBlock, x: Tensor, stream: Stream) -> Tensor:
-    h = _in_turn(self.resnets, x, stream)
+    h = in_turn(self.resnets, x, stream)
     if self.upsampler is None:
         return h
     return self.upsampler(h, stream=stream, residual=_duplicated(self.avg_shortcut, x, stream.first))
 
 
-@_streamed
+@streamed
 def _residual_down_block(self: wan.WanResidualDownBlock, x: Tensor, stream: Stream) -> Tensor:
-    h = _in_turn([*self.resnets, self.downsampler], x, stream)
+    h = in_turn([*self.resnets, self.downsampler], x, stream)
     return h + self.avg_shortcut(x.permute(0, 4, 1, 2, 3).contiguous()).permute(0, 2, 3, 4, 1)
 
 
 def _encode(encoder: wan.WanEncoder3d, x: Tensor, stream: Stream) -> list[Tensor]:
-    x = _in_turn(
+    x = in_turn(
         [*encoder.down_blocks, encoder.mid_block, encoder.norm_out], _causal(encoder.conv_in, x, stream), stream
     )
     return [_causal(encoder.conv_out, x, stream)]
@@ -146,7 +118,7 @@ def _by_chunks(run: Callable[[Any, Tensor, Stream], list[Tensor]], later_frames:
 
     @routed
     def forward(self: nn.Module, x: Tensor, feat_cache: list[Any] | None = None, *args: Any, **kwargs: Any) -> Tensor:
-        if feat_cache and feat_cache[0] is None and _is_whole(self):
+        if feat_cache and feat_cache[0] is None and is_whole(self, ABSORBED):
             feat_cache[0] = Stream()
             drop_changed(self)
         if not feat_cache or not isinstance(stream := feat_cache[0], Stream):
@@ -171,8 +143,8 @@ def _by_chunks(run: Callable[[Any, Tensor, Stream], list[Tensor]], later_frames:
 FORWARDS: dict[type, Forward] = {
     wan.WanEncoder3d: _by_chunks(_encode, later_frames=4),
     wan.WanDecoder3d: _by_chunks(_decode, later_frames=1),
-    wan.WanMidBlock: _mid_block,
-    wan.WanUpBlock: _up_block,
+    wan.WanMidBlock: mid_block,
+    wan.WanUpBlock: up_block,
     wan.WanResidualUpBlock: _residual_up_block,
     wan.WanResidualDownBlock: _residual_down_block,
     wan.WanResidualBlock: _residual_block,
@@ -182,41 +154,12 @@ FORWARDS: dict[type, Forward] = {
     wan.WanCausalConv3d: convolution,
     nn.Conv2d: convolution,
 }
-# Folded into the ops above, or with nothing to do outside training.
-ABSORBED = {
-    nn.ModuleList,
-    nn.Sequential,
-    nn.Identity,
-    nn.SiLU,
-    nn.Dropout,
-    nn.ZeroPad2d,
-    wan.WanUpsample,
-    wan.DupUp3D,
-    wan.AvgDown3D,
-}
-
-
-def _is_whole(half: nn.Module) -> bool:
-    """False if a layer has been wrapped or swapped since routing (by a LoRA, say), or if dropout is live."""
-    return all(
-        is_routed(module) or (type(module) in ABSORBED and not (module.training and getattr(module, "p", 0) > 0))
-        for module in half.modules()
-    )
-
-
-@routed
-def _latent_convolution(self: wan.WanCausalConv3d, x: Tensor) -> Tensor:
-    return unpadded_convolution(self, x).contiguous()
+ABSORBED = PLAIN_LAYERS | {nn.ZeroPad2d, wan.WanUpsample, wan.DupUp3D, wan.AvgDown3D}
 
 
 def routes(vae: Any) -> Routes:
-    lone = [vae.quant_conv, vae.post_quant_conv]
-    modules = [module for half in (vae.encoder, vae.decoder) if half is not None for module in half.modules()]
-    for module in (*modules, *lone):
-        if type(module) not in FORWARDS and type(module) not in ABSORBED:
-            raise Unknown(f"it has a {type(module).__name__}, which the routing doesn't know")
-    forwards = {module: FORWARDS[type(module)] for module in modules if type(module) in FORWARDS}
-    return Routes(forwards | dict.fromkeys(lone, _latent_convolution))
+    lone = forwards_of([vae.quant_conv, vae.post_quant_conv], {wan.WanCausalConv3d: latent_convolution}, ())
+    return Routes(forwards_of([vae.encoder, vae.decoder], FORWARDS, ABSORBED) | lone)
 
 
 MODELS = {wan.AutoencoderKLWan: routes}
