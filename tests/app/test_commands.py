@@ -99,7 +99,12 @@ def test_a_job_from_a_folder_and_a_photo_opens_in_a_copy_of_the_home(home, tmp_p
 def test_ctrl_c_cancels_the_job_and_leaves_no_file(home, store, tmp_path):
     arguments = ["--model", tiny_pipelines.folder(), "--prompt", "red", "--width", 64, "--height", 64, "--steps", 1000]
     command = [*APP, "generate", *map(str, arguments), "--output", str(tmp_path / "clip.mp4")]
-    with subprocess.Popen(command, env=environment(home), stderr=subprocess.PIPE, text=True) as process:
+
+    def heed_ctrl_c():  # a shell's background job inherits "ignore"
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    options = {"env": environment(home), "stderr": subprocess.PIPE, "text": True, "preexec_fn": heed_ctrl_c}
+    with subprocess.Popen(command, **options) as process:
         try:
             wait_for(lambda: any(job.progress.stage == "denoise" for job in store.recent()) or process.poll())
             process.send_signal(signal.SIGINT)

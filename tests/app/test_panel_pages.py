@@ -48,6 +48,7 @@ def open_tab(page, name):
 def choose(page, dropdown, option):
     dropdown.click()
     page.get_by_role("option", name=option, exact=True).click()
+    expect(page.get_by_role("option")).to_have_count(0)  # the list fades out, and the next one has the same options
 
 
 def fill_size(tab, *names):
