@@ -45,6 +45,7 @@ class Routes:
     forwards: dict[nn.Module, Forward]
     processors: dict[Any, RoutedProcessor] = field(default_factory=dict)  # by attention module
     left_stock: dict[str, str] = field(default_factory=dict)
+    methods: dict[nn.Module, list[Forward]] = field(default_factory=dict)  # see `routed_method`
 
 
 def runs_stock(module: nn.Module, *inputs: Any) -> bool:
@@ -86,6 +87,18 @@ def routed(forward: Forward) -> Forward:
     return routed_or_stock
 
 
+def routed_method(method: Forward) -> Forward:
+    """As `routed`, for another method of the same name that stock code calls, and that no hook wraps."""
+
+    @functools.wraps(method)
+    def routed_or_stock(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        chosen = getattr(type(self), method.__name__) if runs_stock(self, *args, *kwargs.values()) else method
+        return chosen(self, *args, **kwargs)
+
+    routed_or_stock.is_routed_method = True  # type: ignore[attr-defined]
+    return routed_or_stock
+
+
 def _innermost(module: nn.Module) -> Iterator[tuple[Any, str]]:
     """Each place that holds the module's own forward: hooks wrap it, and put back what they kept when they leave."""
     places: list[tuple[Any, str]] = [(module, "forward"), (module, "_old_forward")]
@@ -119,6 +132,9 @@ def install(routes: Routes) -> None:
             setattr(holder, name, MethodType(forward, module))
     for attention, processor in routes.processors.items():
         attention.set_processor(processor)
+    for module, methods in routes.methods.items():
+        for method in methods:  # one that the user has replaced stays theirs
+            vars(module).setdefault(method.__name__, MethodType(method, module))
 
 
 def remove(model: nn.Module) -> None:
@@ -126,6 +142,9 @@ def remove(model: nn.Module) -> None:
         processor = getattr(module, "processor", None)
         if isinstance(processor, RoutedProcessor):
             module.set_processor(processor.restored())  # type: ignore[operator]
+        for name, value in list(vars(module).items()):
+            if isinstance(value, MethodType) and hasattr(value, "is_routed_method"):
+                delattr(module, name)
         for holder, name in list(_innermost(module)) if is_routed(module) else ():
             if holder is module and name == "forward":
                 del module.forward
