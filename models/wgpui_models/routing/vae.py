@@ -67,7 +67,7 @@ def entire(run: Callable[..., Tensor], absorbed: Collection[type]) -> Forward:
 
         def rehearse() -> None:
             if not has_hooks(list(self.modules())[1:]):
-                with torch.random.fork_rng([x.device]):  # some decoders draw noise
+                with torch.random.fork_rng([x.device] if x.is_cuda else []):  # some decoders draw noise
                     run(self, x[:, :, :1], *args, **kwargs)
 
         kernels.compile_ahead(weakref.ref(self), x, rehearse)

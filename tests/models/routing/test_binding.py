@@ -4,18 +4,21 @@ import copy
 import gc
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import accelerate
 import pytest
 import torch
-from diffusers import AutoencoderTiny, FirstBlockCacheConfig, WanPipeline, attention_backend
+from diffusers import AutoencoderKL, FirstBlockCacheConfig, WanPipeline, attention_backend
 from diffusers.hooks import apply_group_offloading
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 import wgpui_kernels as kernels
+from support import tiny_vaes
 from support.kernel_checks import DEVICE, ON_GPU
 from support.parity import error
 from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding
+from wgpui_kernels import dispatch
 from wgpui_kernels.ops.conv import pack_filter
 from wgpui_models import route, starter, unroute
 from wgpui_models.routing import binding, filters
@@ -26,6 +29,10 @@ WORK = {
     "denoiser": lambda: denoising(per_token=True),
     "decoder": lambda: decoding(VAE22),
     "encoder": lambda: encoding(VAE21),
+    "LTX decoder": lambda: tiny_vaes.decoding("LTX-Video 0.9.1"),
+    "LTX-2 encoder": lambda: tiny_vaes.encoding("LTX-2"),
+    "Hunyuan decoder": lambda: tiny_vaes.decoding("Hunyuan"),
+    "Tiny decoder": lambda: tiny_vaes.decoding("Tiny"),
 }
 OFFLOADS = {
     "sequential": lambda model: accelerate.cpu_offload(model, DEVICE),
@@ -88,6 +95,7 @@ def test_routing_twice_leaves_nothing_behind_and_stock_is_stock(name):
     work = WORK[name]()
     stock, keys = work(), list(work.model.state_dict())
     attributes = [set(vars(module)) for module in work.model.modules()]
+    processors = [getattr(module, "processor", None) for module in work.model.modules()]
     route(work.model)
     assert route(work.model).routed == [type(work.model).__name__]
     assert list(work.model.state_dict()) == keys
@@ -97,7 +105,29 @@ def test_routing_twice_leaves_nothing_behind_and_stock_is_stock(name):
     assert ops == []
     unroute(work.model)
     assert [set(vars(module)) for module in work.model.modules()] == attributes
-    assert all(type(module.processor) is WanAttnProcessor for module in work.model.modules() if hasattr(module, "to_q"))
+    assert [getattr(module, "processor", None) for module in work.model.modules()] == processors
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_the_rehearsal_meets_every_kind_of_call_and_leaves_no_trace(name, monkeypatch):
+    work, rehearsed, met = WORK[name](), set(), set()
+    stock = work()
+    route(work.model)
+
+    def as_on_a_gpu(model, like, rehearse):
+        dispatch.compile_ahead(model, SimpleNamespace(is_cuda=True, dtype=like.dtype, device=like.device), rehearse)
+
+    def note_rehearsed(op, args):
+        if dispatch._thread.rehearsing:
+            rehearsed.add(op.shape_class(args, large=False))
+        return []
+
+    monkeypatch.setattr(kernels, "compile_ahead", as_on_a_gpu)
+    monkeypatch.setattr(dispatch, "_start_both_sizes", note_rehearsed)
+    with dispatch.observing(lambda op, args: met.add(op.shape_class(args, large=False))):
+        assert error(work(), stock) < 1e-4
+    assert met - rehearsed == {kind for kind in met if "1, 1, 1" in kind} - rehearsed  # a VAE's lone 1×1 layer
+    assert len(met - rehearsed) <= 1
 
 
 @pytest.mark.parametrize("name", WORK)
@@ -189,7 +219,7 @@ def test_a_copy_of_a_routed_model_uses_its_own_weights():
 
 
 def test_what_is_not_known_stays_stock_and_is_reported():
-    assert "no routing for AutoencoderTiny" in route(AutoencoderTiny()).left_stock["AutoencoderTiny"]
+    assert "no routing for AutoencoderKL" in route(AutoencoderKL()).left_stock["AutoencoderKL"]
 
     work = decoding(VAE21)
     work.model.decoder.mid_block.resnets[0].nonlinearity = torch.nn.ReLU()
