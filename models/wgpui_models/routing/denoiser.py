@@ -1,19 +1,24 @@
 """What all denoisers share: attention, feed-forward, and the norm and embedding layers of diffusers."""
 
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from diffusers.models.activations import GELU
-from diffusers.models.attention import FeedForward
+from diffusers.models.attention import AttentionModuleMixin, FeedForward
 from diffusers.models.embeddings import PixArtAlphaTextProjection, TimestepEmbedding
 from diffusers.models.normalization import FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
 
 from wgpui_kernels.ops.attention import attention
-from wgpui_kernels.ops.linear import linear
+from wgpui_kernels.ops.linear import linear, linear_by_weight
 from wgpui_kernels.ops.modulated_norm import gated_add_norm, modulated_norm
 from wgpui_kernels.ops.rms_norm_rope import rms_norm_rope_
-from wgpui_models.routing.binding import Forward, routed, stock_forward
+from wgpui_models.routing.binding import Forward, RoutedProcessor, Routes, Unknown, expect, routed, stock_forward
+
+Core = Callable[[Tensor, Tensor, Tensor], Tensor]  # attention itself: q, k and v are [batch, tokens, heads, head_dim]
 
 
 class Rope(NamedTuple):
@@ -36,6 +41,7 @@ class Context(NamedTuple):
     value: Projection
     rope: Rope | None = None
     key_mask: Tensor | None = None
+    core: Core | None = None  # takes the place of the attention op, and of `key_mask`
 
 
 def _project(x: Tensor, projection: Projection, head_dim: int, rope: Rope | None = None) -> Tensor:
@@ -43,8 +49,21 @@ def _project(x: Tensor, projection: Projection, head_dim: int, rope: Rope | None
     return heads if projection.norm is None else projection.norm(heads, heads_in_place=True, rope=rope)
 
 
+def merge_heads(attended: Tensor, out: nn.Module, x: Tensor, gates: nn.Module | None) -> Tensor:
+    """`gates` gives from x a logit per head, whose sigmoid, doubled, scales that head of `attended` in place."""
+    if gates is not None:
+        attended.mul_(linear(x, gates).sigmoid_().mul_(2).unsqueeze(-1))
+    return linear(attended.flatten(2), out)
+
+
 def attend(
-    x: Tensor, query: Projection, contexts: list[Context], out: nn.Module, head_dim: int, rope: Rope | None = None
+    x: Tensor,
+    query: Projection,
+    contexts: list[Context],
+    out: nn.Module,
+    head_dim: int,
+    rope: Rope | None = None,
+    gates: nn.Module | None = None,
 ) -> Tensor:
     """Project, normalise, rotate, attend and project back. Each context has a softmax of its own, and they add up."""
     q = _project(x, query, head_dim, rope)
@@ -52,17 +71,21 @@ def attend(
     def attend_to(context: Context) -> Tensor:
         k = _project(context.tokens, context.key, head_dim, context.rope).expand(len(q), -1, -1, -1)
         v = _project(context.tokens, context.value, head_dim).expand(len(q), -1, -1, -1)
-        return attention(q, k, v, key_mask=context.key_mask)
+        return attention(q, k, v, key_mask=context.key_mask) if context.core is None else context.core(q, k, v)
 
     attended = attend_to(contexts[0])
     for context in contexts[1:]:
         attended += attend_to(context)
-    return linear(attended.flatten(2), out)
+    return merge_heads(attended, out, x, gates)
 
 
 def feed_forward(x: Tensor, first: nn.Module, activation: Forward | None, second: nn.Module) -> Tensor:
-    """`activation` None is GELU in its tanh form, which fuses with the first layer."""
-    return linear(linear(x, first, gelu=True) if activation is None else activation(linear(x, first)), second)
+    """GELU fuses with the first layer: `activation` None for its tanh form, `F.gelu`, or an `nn.GELU`."""
+    if type(activation) is nn.GELU:
+        activation = None if activation.approximate == "tanh" else F.gelu
+    if activation is None or activation is F.gelu:
+        return linear(linear(x, first, gelu="tanh" if activation is None else "erf"), second)
+    return linear(activation(linear(x, first)), second)
 
 
 @routed
@@ -70,13 +93,12 @@ def _feed_forward(self: FeedForward, hidden_states: Tensor) -> Tensor:
     gelu, dropout, second, *rest = self.net
     if type(gelu) is not GELU or rest or (self.training and dropout.p):
         return stock_forward(self, hidden_states)
-    return feed_forward(hidden_states, gelu.proj, None if gelu.approximate == "tanh" else gelu.gelu, second)
+    return feed_forward(hidden_states, gelu.proj, None if gelu.approximate == "tanh" else F.gelu, second)
 
 
 @routed
 def _text_projection(self: PixArtAlphaTextProjection, caption: Tensor) -> Tensor:
-    fused = getattr(self.act_1, "approximate", None) == "tanh"
-    return feed_forward(caption, self.linear_1, None if fused else self.act_1, self.linear_2)
+    return feed_forward(caption, self.linear_1, self.act_1, self.linear_2)
 
 
 @routed
@@ -137,3 +159,40 @@ SHARED_FORWARDS: dict[type, Forward] = {
     nn.RMSNorm: _rms_norm,
     RMSNorm: _diffusers_rms_norm,
 }
+
+
+@routed
+def _linear(self: nn.Linear, input: Tensor) -> Tensor:
+    return linear_by_weight(input, self.weight, self.bias)
+
+
+def denoiser_routes(
+    model: nn.Module,
+    *,
+    parts: dict[str, tuple[type, ...]],
+    forwards: dict[type, Forward],
+    processors: dict[type, Callable[[Any], RoutedProcessor]],
+    stock_around_linear: tuple[type, ...] = (),
+) -> Routes:
+    """`parts` gives the classes that the forwards rely on, by patterns of names. `processors` maps stock to ours.
+
+    A module of a class in `stock_around_linear` keeps its own forward, and only its linear layers are routed.
+    """
+    if getattr(model, "_parallel_config", None) is not None:
+        raise Unknown("it is split across GPUs by context parallelism")
+    forwards, found = SHARED_FORWARDS | forwards, Routes({})
+    for name, module in model.named_modules():
+        for pattern, kinds in parts.items():
+            if re.fullmatch(pattern, name):
+                expect(module, *kinds)
+        if type(module) in forwards:
+            found.forwards[module] = forwards[type(module)]
+        elif type(module) in stock_around_linear:
+            layers = [getattr(child, "base_layer", child) for child in module.children()]  # beneath a LoRA
+            found.forwards |= {layer: _linear for layer in layers if type(layer) is nn.Linear}
+        elif isinstance(module, AttentionModuleMixin) and not isinstance(module.processor, RoutedProcessor):
+            if type(module.processor) in processors:
+                found.processors[module] = processors[type(module.processor)](module.processor)
+            else:
+                found.left_stock[name] = f"it has its own processor, {type(module.processor).__name__}"
+    return found

@@ -1,11 +1,9 @@
 """The denoiser of Wan 2.1 and 2.2."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from diffusers import WanTransformer3DModel
-from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_wan import (
@@ -17,21 +15,13 @@ from diffusers.models.transformers.transformer_wan import (
 from diffusers.utils import apply_lora_scale
 from torch import Tensor, nn
 
-import wgpui_kernels as kernels
 from wgpui_kernels.ops.linear import linear
-from wgpui_kernels.ops.modulated_norm import gated_add
-from wgpui_models.routing.binding import (
-    RoutedProcessor,
-    Routes,
-    Unknown,
-    expect,
-    has_hooks,
-    is_routed,
-    routed,
-    runs_stock,
-)
+from wgpui_models.routing.backends import users_choice
+from wgpui_models.routing.binding import RoutedProcessor, Routes, is_routed, routed, runs_stock
 from wgpui_models.routing.convolution import unpadded_convolution
-from wgpui_models.routing.denoiser import SHARED_FORWARDS, Context, Projection, Rope, attend
+from wgpui_models.routing.denoiser import Context, Projection, Rope, attend, denoiser_routes
+from wgpui_models.routing.rehearsal import rehearsed
+from wgpui_models.routing.stream import Stream, distinct_timesteps
 
 Transformer = Any  # WanTransformer3DModel, whose attributes mypy cannot see
 TEXT_TOKENS = 512  # whatever comes before them in the context is the start image's
@@ -47,10 +37,7 @@ class RoutedWanAttnProcessor(RoutedProcessor, WanAttnProcessor):
         rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         # A backend that the user chose is theirs to keep. Wan's own blocks pass no mask.
-        backend = self._attention_backend or _AttentionBackendRegistry._active_backend
-        unusual = (
-            backend != AttentionBackendName.NATIVE or self._parallel_config is not None or attention_mask is not None
-        )
+        unusual = users_choice(self) is not None or attention_mask is not None
         if attn.add_k_proj is not None and encoder_hidden_states is not None:
             unusual |= encoder_hidden_states.shape[1] < TEXT_TOKENS  # stock then splits the context its own way
         if unusual or runs_stock(attn, hidden_states, encoder_hidden_states):
@@ -88,22 +75,8 @@ def _image_projections(attn: Any) -> tuple[Projection, Projection]:
     return Projection(attn.add_k_proj, attn.norm_added_k), Projection(attn.add_v_proj)
 
 
-def _run_block(
-    block: WanTransformerBlock, x: Tensor, context: Tensor, temb: Tensor, rotary_emb: Any, rows: Tensor | None
-) -> Tensor:
-    shift, scale, gate, ff_shift, ff_scale, ff_gate = (block.scale_shift_table + temb.float()).unbind(1)
-    update = block.attn1(block.norm1(x, scale=scale, shift=shift, rows=rows), None, None, rotary_emb)
-    if isinstance(block.norm2, nn.Identity):
-        x = normed = gated_add(x, update, gate, rows=rows)
-    else:
-        x, normed = block.norm2(x, add=(update, gate), rows=rows)
-    update = block.attn2(normed, context, None, None)
-    x, normed = block.norm3(x, add=(update, None), scale=ff_scale, shift=ff_shift, rows=rows)
-    del update  # the feed-forward is the peak of memory
-    return gated_add(x, block.ffn(normed), ff_gate, rows=rows)
-
-
 @routed
+@rehearsed
 def _block(
     self: WanTransformerBlock,
     hidden_states: Tensor,
@@ -115,14 +88,13 @@ def _block(
     """`temb` is as stock passes it, or else [timesteps, 6, width] with `rows` giving each token's timestep."""
     if temb.ndim == 4:
         temb = temb.expand(*hidden_states.shape[:2], -1, -1).flatten(0, 1)
-
-    def rehearse() -> None:
-        if not has_hooks(list(self.modules())[1:]):
-            angles, row = tuple(table[:, :1] for table in rotary_emb), None if rows is None else rows[:, :1]
-            _run_block(self, hidden_states[:, :1], encoder_hidden_states, temb[:1], angles, row)
-
-    kernels.compile_ahead((WanTransformerBlock, hidden_states.shape[-1], rows is None), hidden_states, rehearse)
-    return _run_block(self, hidden_states, encoder_hidden_states, temb, rotary_emb, rows)
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.scale_shift_table + temb.float()).unbind(1)
+    stream = Stream(hidden_states, rows)
+    stream.add(self.attn1(stream.normed(self.norm1, scale, shift), None, None, rotary_emb), gate)
+    plain = isinstance(self.norm2, nn.Identity)
+    stream.add(self.attn2(stream.tokens() if plain else stream.normed(self.norm2), encoder_hidden_states, None, None))
+    stream.add(self.ffn(stream.normed(self.norm3, ff_scale, ff_shift)), ff_gate)
+    return stream.tokens()
 
 
 @routed
@@ -146,45 +118,8 @@ def _conditions(
     return temb, linear(self.act_fn(temb), self.time_proj), self.text_embedder(encoder_hidden_states), image
 
 
-def _distinct_timesteps(timestep: Tensor, batch: int) -> tuple[Tensor, Tensor | None]:
-    """A timestep per token has only a few values: embed each once, and say which one each token has."""
-    if timestep.ndim < 2 or timestep.shape[1] == 1:
-        return timestep.flatten(), None
-    timestep = timestep.expand(batch, -1)
-    if torch.compiler.is_compiling() or (timestep.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return timestep.flatten(), None  # neither can wait for the number of values
-    values, rows = torch.unique(timestep, return_inverse=True)
-    return values, rows.int()
-
-
-def _denoise(
-    model: Transformer,
-    blocks: Iterable[nn.Module],
-    latent: Tensor,
-    timesteps: Tensor,
-    rows: Tensor | None,
-    text: Tensor,
-    image: Tensor | None,
-) -> Tensor:
-    rotary_emb = model.rope(latent)
-    x = model.patch_embedding(latent)
-    grid = x.shape[2:]
-    x = x.flatten(2).transpose(1, 2).contiguous()
-    temb, modulation, text, image = model.condition_embedder(timesteps, text, image)
-    context = text if image is None else torch.cat([image, text], 1)
-    modulation = modulation.unflatten(1, (6, -1))
-    for block in blocks:
-        if rows is not None and is_routed(block):
-            x = block(x, context, modulation, rotary_emb, rows=rows)
-        else:  # a block that someone has wrapped since may know only the stock arguments
-            x = block(x, context, modulation if rows is None else modulation[rows], rotary_emb)
-    shift, scale = (model.scale_shift_table.to(temb.device) + temb[:, None]).unbind(1)
-    x = linear(model.norm_out(x, scale=scale, shift=shift, rows=rows), model.proj_out)
-    patches = x.reshape(len(x), *grid, *model.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
-    return patches.flatten(6, 7).flatten(4, 5).flatten(2, 3)
-
-
 @routed
+@rehearsed
 @apply_lora_scale("attention_kwargs")
 def _transformer(
     self: Transformer,
@@ -195,49 +130,46 @@ def _transformer(
     return_dict: bool = True,
     attention_kwargs: dict[str, Any] | None = None,
 ) -> Transformer2DModelOutput | tuple[Tensor]:
-    timesteps, rows = _distinct_timesteps(timestep, len(hidden_states))
-    inputs = hidden_states, timesteps, rows, encoder_hidden_states, encoder_hidden_states_image
-
-    def rehearse() -> None:
-        around_blocks = [module for child in self.children() if child is not self.blocks for module in child.modules()]
-        if not has_hooks(around_blocks):  # a block that is hooked rehearses by itself, once its weights are there
-            _denoise(self, [] if has_hooks(self.blocks[0].modules()) else self.blocks[:1], *inputs)
-
-    constants = WanTransformer3DModel, self.scale_shift_table.shape[-1], hidden_states.shape[1], rows is None
-    kernels.compile_ahead(constants, hidden_states, rehearse)
-    sample = _denoise(self, self.blocks, *inputs)
+    timesteps, rows = distinct_timesteps(timestep, len(hidden_states))
+    rotary_emb = self.rope(hidden_states)
+    x = self.patch_embedding(hidden_states)
+    grid = x.shape[2:]
+    x = x.flatten(2).transpose(1, 2).contiguous()
+    temb, modulation, text, image = self.condition_embedder(
+        timesteps, encoder_hidden_states, encoder_hidden_states_image
+    )
+    context = text if image is None else torch.cat([image, text], 1)
+    modulation = modulation.unflatten(1, (6, -1))
+    for block in self.blocks:
+        if rows is not None and is_routed(block):
+            x = block(x, context, modulation, rotary_emb, rows=rows)
+        else:  # a block that someone has wrapped since may know only the stock arguments
+            x = block(x, context, modulation if rows is None else modulation[rows], rotary_emb)
+    shift, scale = (self.scale_shift_table.to(temb.device) + temb[:, None]).unbind(1)
+    x = linear(self.norm_out(x, scale=scale, shift=shift, rows=rows), self.proj_out)
+    patches = x.reshape(len(x), *grid, *self.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
+    sample = patches.flatten(6, 7).flatten(4, 5).flatten(2, 3)
     return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
 
-FORWARDS = SHARED_FORWARDS | {
-    WanTransformer3DModel: _transformer,
-    WanTransformerBlock: _block,
-    WanTimeTextImageEmbedding: _conditions,
-    nn.Conv3d: unpadded_convolution,
-}
-
-
 def routes(model: Transformer) -> Routes:
-    if getattr(model, "_parallel_config", None) is not None:
-        raise Unknown("it is split across GPUs by context parallelism")
-    expect(model.norm_out, FP32LayerNorm)
-    found = Routes({module: FORWARDS[type(module)] for module in model.modules() if type(module) in FORWARDS})
-    for index, block in enumerate(model.blocks):
-        expect(block, WanTransformerBlock)
-        expect(block.norm1, FP32LayerNorm)
-        expect(block.norm2, FP32LayerNorm, nn.Identity)
-        expect(block.norm3, FP32LayerNorm)
-        for name, attn in (("attn1", block.attn1), ("attn2", block.attn2)):
-            expect(attn, WanAttention)
-            for norm in (attn.norm_q, attn.norm_k, getattr(attn, "norm_added_k", attn.norm_k)):
-                expect(norm, nn.RMSNorm)
-            if type(attn.processor) is WanAttnProcessor:
-                found.processors[attn] = RoutedWanAttnProcessor(attn.processor)
-            elif not isinstance(attn.processor, RoutedProcessor):
-                found.left_stock[f"blocks.{index}.{name}"] = (
-                    f"it has its own processor, {type(attn.processor).__name__}"
-                )
-    return found
+    return denoiser_routes(
+        model,
+        parts={
+            r"blocks\.\d+": (WanTransformerBlock,),
+            r"norm_out|blocks\.\d+\.norm[13]": (FP32LayerNorm,),
+            r"blocks\.\d+\.norm2": (FP32LayerNorm, nn.Identity),
+            r"blocks\.\d+\.attn\d": (WanAttention,),
+            r"blocks\.\d+\.attn\d\.norm_(q|k|added_k)": (nn.RMSNorm,),
+        },
+        forwards={
+            WanTransformer3DModel: _transformer,
+            WanTransformerBlock: _block,
+            WanTimeTextImageEmbedding: _conditions,
+            nn.Conv3d: unpadded_convolution,
+        },
+        processors={WanAttnProcessor: RoutedWanAttnProcessor},
+    )
 
 
 MODELS = {WanTransformer3DModel: routes}

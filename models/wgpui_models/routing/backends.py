@@ -1,0 +1,37 @@
+"""Leaves attention to diffusers where the user chose a backend, or where the op has no such mask."""
+
+import functools
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry, dispatch_attention_fn
+from torch import Tensor
+
+from wgpui_kernels.declaration import Cost, nbytes
+from wgpui_kernels.dispatch import run_outside
+from wgpui_kernels.ops.attention import attention
+
+
+def users_choice(processor: Any) -> str | None:
+    """How the user has changed the way that this layer attends, if they have."""
+    backend = processor._attention_backend or _AttentionBackendRegistry._active_backend
+    if backend != AttentionBackendName.NATIVE:
+        return f"diffusers' {AttentionBackendName(backend).value} backend was chosen"
+    if processor._parallel_config is not None:
+        return "the model is split across GPUs by context parallelism"
+    return None
+
+
+def attention_for(processor: Any, mask: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """`mask` is any that diffusers takes. A boolean [batch, 1, 1, keys] is the op's key mask."""
+    reason, sparse = users_choice(processor), mask is not None and not isinstance(mask, Tensor)
+    if reason is None and mask is None:
+        return attention(q, k, v)
+    if reason is None and not sparse and mask.dtype == torch.bool and mask.shape == (len(k), 1, 1, k.shape[1]):
+        return attention(q, k, v, key_mask=mask[:, 0, 0])
+    options = {"backend": processor._attention_backend, "parallel_config": processor._parallel_config}
+    run = functools.partial(dispatch_attention_fn, q, k, v, attn_mask=mask, **options)
+    if torch.compiler.is_compiling():
+        return run()
+    cost = Cost(0 if sparse else 4 * q.numel() * k.shape[1], nbytes(q, q, k, v))  # only the GPU knows how sparse
+    return run_outside("attention", reason or "its mask does more than hide keys", cost, q.device, run)

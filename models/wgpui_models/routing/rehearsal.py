@@ -1,0 +1,45 @@
+"""Starts a denoiser's compiles together, before its first call meets them one by one."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import wgpui_kernels as kernels
+from wgpui_models.routing.binding import Forward, RoutedProcessor, has_hooks
+
+
+def _may_keep_state(modules: list[nn.Module]) -> bool:
+    processors = [module.processor for module in modules if hasattr(module, "processor")]
+    return has_hooks(modules) or not all(isinstance(processor, RoutedProcessor) for processor in processors)
+
+
+def _with_first_blocks(module: nn.Module) -> nn.Module:
+    """The same layers, with each stack cut to one block. A hooked one rehearses later, once its weights are in."""
+    shallow = copy.copy(module)
+    shallow._modules = dict(module._modules)
+    for name, stack in module.named_children():
+        if isinstance(stack, nn.ModuleList):
+            shallow._modules[name] = stack[: 0 if _may_keep_state(list(stack[:1].modules())) else 1]
+    return shallow
+
+
+def rehearsed(forward: Forward) -> Forward:
+    """For the forward of a model or of a block. It rehearses once per class, width and kind of call."""
+
+    @functools.wraps(forward)
+    def rehearse_and_run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def rehearse() -> None:
+            shallow = _with_first_blocks(self)
+            if not _may_keep_state(list(shallow.modules())[1:]):
+                forward(shallow, *args, **kwargs)
+
+        if not torch.compiler.is_compiling():
+            given = *args, *kwargs.values()
+            like = next(value for value in given if isinstance(value, Tensor))
+            kernels.compile_ahead((type(self), next(self.parameters()).shape, *map(type, given)), like, rehearse)
+        return forward(self, *args, **kwargs)
+
+    return rehearse_and_run

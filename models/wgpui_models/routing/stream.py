@@ -1,0 +1,50 @@
+"""A denoiser's residual stream, and the timesteps that modulate it."""
+
+import torch
+from torch import Tensor, nn
+
+from wgpui_kernels.ops.modulated_norm import gated_add
+
+
+class Stream:
+    """Tokens on their way through a block. An add waits for the norm after it, so that the two are one pass.
+
+    Gates, scales, shifts and `rows` are as `modulated_norm` takes them. The tokens given are never written to.
+    """
+
+    def __init__(self, tokens: Tensor, rows: Tensor | None = None) -> None:
+        self._tokens, self._rows = tokens, rows
+        self._waiting: tuple[Tensor, Tensor | None] | None = None
+
+    def add(self, update: Tensor, gate: Tensor | None = None) -> None:
+        self.tokens()
+        self._waiting = update, gate
+
+    def tokens(self) -> Tensor:
+        if self._waiting is not None:
+            self._tokens, self._waiting = gated_add(self._tokens, *self._waiting, rows=self._rows), None
+        return self._tokens
+
+    def normed(self, norm: nn.Module, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
+        """`norm` is a routed LayerNorm or RMSNorm."""
+        if self._waiting is None:
+            return norm(self._tokens, scale=scale, shift=shift, rows=self._rows)
+        self._tokens, normed = norm(self._tokens, add=self._waiting, scale=scale, shift=shift, rows=self._rows)
+        self._waiting = None
+        return normed
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Neither a trace nor a graph capture can wait for a tensor's values."""
+    return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def distinct_timesteps(timestep: Tensor, batch: int) -> tuple[Tensor, Tensor | None]:
+    """A timestep per token has only a few values: embed each once, and say which one each token has."""
+    if timestep.ndim < 2 or timestep.shape[1] == 1:
+        return timestep.flatten(), None
+    timestep = timestep.expand(batch, -1)
+    if not can_read(timestep):
+        return timestep.flatten(), None
+    values, rows = torch.unique(timestep, return_inverse=True)
+    return values, rows.int()
