@@ -249,6 +249,10 @@ def compile_ahead(model: Hashable, like: torch.Tensor, rehearse: Callable[[], ob
     state.rehearsed.add(key)
 
 
+def is_rehearsing() -> bool:
+    return _thread.rehearsing
+
+
 @contextmanager
 def observing(observer: Callable[[Op, Args], None]) -> Iterator[None]:
     """Show each call to `observer` before it runs."""

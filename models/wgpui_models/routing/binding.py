@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 import wgpui_kernels as kernels
 
@@ -112,12 +113,17 @@ def _innermost(module: nn.Module) -> Iterator[tuple[Any, str]]:
 
 
 def is_routed(module: nn.Module) -> bool:
+    if type(forward := module.forward) is MethodType and forward.__self__ is module and hasattr(forward, "is_routed"):
+        return True  # the usual case, asked of every layer at each call
     return any(hasattr(getattr(*place), "is_routed") for place in _innermost(module))
 
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Weight norm doesn't count: its hook keeps no state, and is part of the layer."""
     return any(
-        module._forward_hooks or module._forward_pre_hooks or not isinstance(module.forward, MethodType)
+        module._forward_hooks
+        or any(type(hook) is not WeightNorm for hook in module._forward_pre_hooks.values())
+        or not isinstance(module.forward, MethodType)
         for module in modules
     )
 
