@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils.hooks import RemovableHandle
 
 import wgpui_kernels as kernels
+from wgpui_kernels.dispatch import is_rehearsing
 
 Forward = Callable[..., Any]
 
@@ -121,11 +123,22 @@ def is_routed(module: nn.Module) -> bool:
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
     """Weight norm doesn't count: its hook keeps no state, and is part of the layer."""
     return any(
-        module._forward_hooks
+        any(not hasattr(hook, "only_watches") for hook in module._forward_hooks.values())
         or any(type(hook) is not WeightNorm for hook in module._forward_pre_hooks.values())
         or not isinstance(module.forward, MethodType)
         for module in modules
     )
+
+
+def watch(module: nn.Module, see: Callable[[Tensor], None]) -> RemovableHandle:
+    """Show each real output to `see`, which must not keep it. Unlike a hook, this lets a model rehearse."""
+
+    def hook(_module: nn.Module, _args: Any, output: Tensor) -> None:
+        if not (torch.compiler.is_compiling() or is_rehearsing()):
+            see(output)
+
+    hook.only_watches = True  # type: ignore[attr-defined]
+    return module.register_forward_hook(hook)
 
 
 def install(routes: Routes) -> None:
