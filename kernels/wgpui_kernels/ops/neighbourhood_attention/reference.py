@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from wgpui_kernels.ops.layout import empty_dense
-from wgpui_kernels.ops.neighbourhood_attention.windows import Axis, as_slice, box_mask, pieces
+from wgpui_kernels.ops.neighbourhood_attention.windows import Axis, as_slice, attend_under, box_mask, pieces
 
 BOX = 4, 16, 16
 
@@ -30,9 +29,7 @@ def _masked(
             sees[0] = torch.cat([sees[0], named.any(1)], 1)
             keys = [torch.cat([own, other[:, :, rows, columns]], 1) for own, other in zip(keys, linked, strict=False)]
         here = slice(None), slice(box[0].start - first_frame, box[0].stop - first_frame), *map(as_slice, box[1:])
-        heads = [tensor.flatten(1, 3).transpose(1, 2) for tensor in (q[here], *keys)]
-        attended = F.scaled_dot_product_attention(*heads, attn_mask=box_mask(*sees), scale=scale)
-        out[here] = attended.transpose(1, 2).reshape(out[here].shape)
+        out[here] = attend_under(box_mask(*sees), q[here], keys[0], keys[1], scale)
     return out
 
 

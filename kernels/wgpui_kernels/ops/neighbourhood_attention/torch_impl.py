@@ -8,11 +8,10 @@ import itertools
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from wgpui_kernels.ops.layout import empty_dense
-from wgpui_kernels.ops.neighbourhood_attention.windows import Axis, as_slice, box_mask, pieces
+from wgpui_kernels.ops.neighbourhood_attention.windows import Axis, as_slice, attend_under, box_mask, pieces
 
 TILE_FRAMES, TILE_SIDE = 4, 8
 CHUNK_ELEMENTS = 2**27  # of the scores, should SDPA build them, and of the copied keys
@@ -48,10 +47,9 @@ def _attend_frames(
         for top, left in itertools.product(range(0, len(rows), tall), range(0, len(columns), wide)):
             chunk = rows[top : top + tall], columns[left : left + wide]
             reach = list(map(down.reach, chunk[0])), list(map(across.reach, chunk[1]))
-            views = _tiled(q, *chunk), _tiled(k, *reach), _tiled(v, *reach)
-            entries = [view.contiguous().flatten(3, 5).flatten(0, 2).transpose(1, 2) for view in views]
-            attended = F.scaled_dot_product_attention(*entries, attn_mask=mask, scale=scale)
-            _tiled(out, *chunk).copy_(attended.transpose(1, 2).view(views[0].shape))
+            queries, keys, values = _tiled(q, *chunk), _tiled(k, *reach), _tiled(v, *reach)
+            attended = attend_under(mask, queries.flatten(0, 2), keys.flatten(0, 2), values.flatten(0, 2), scale)
+            _tiled(out, *chunk).copy_(attended.view(queries.shape))
 
 
 def _attend(

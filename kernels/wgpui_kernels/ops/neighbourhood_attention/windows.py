@@ -1,9 +1,14 @@
-"""Which keys a run of queries sees along one axis."""
+"""Which keys a run of queries sees along one axis, and attention under a box of such runs."""
 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# cuDNN compiles a kernel for each shape, and a clip's edges make dozens.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Axis(NamedTuple):
@@ -41,3 +46,11 @@ def box_mask(frames: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """[queries, keys] of a box, from those of its three axes."""
     mask = frames[:, None, None, :, None, None] & rows[:, None, None, :, None] & columns[:, None, None, :]
     return mask.flatten(3).flatten(0, 2)
+
+
+def attend_under(mask: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """q, k, v and the result are [batch, frames, rows, columns, heads, head_dim]."""
+    queries, keys, values = (tensor.contiguous().flatten(1, 3).transpose(1, 2) for tensor in (q, k, v))
+    with sdpa_kernel(BACKENDS):
+        attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, scale=scale)
+    return attended.transpose(1, 2).view(q.shape)
