@@ -76,6 +76,7 @@ class Op:
     benchmarks: Mapping[str, Case]  # real models' sizes
     families: Mapping[str, str] = field(default_factory=dict)  # family: module, imported on first use
     in_place: bool = False  # overwrites its first argument, and returns nothing
+    scalar: bool = False  # bound by arithmetic that tensor cores cannot do, and not by memory
 
     def kernels(self, family: str) -> Kernels:
         return cast(Kernels, importlib.import_module(self.families[family]))

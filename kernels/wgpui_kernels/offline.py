@@ -58,6 +58,8 @@ def faults(target: Target, op: Op, case: Case, dtype: torch.dtype) -> Iterator[s
     for binary in binaries:
         if binary.metadata.shared > target.shared_memory:
             yield f"needs {binary.metadata.shared} bytes of shared memory, and the GPU has {target.shared_memory}"
+        if op.scalar:
+            continue
         assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
         if cost.flops < MEMORY_BOUND * cost.bytes and not WIDE_LOAD.search(assembly):
             yield "is bound by memory, but never loads 128 bits at a time"

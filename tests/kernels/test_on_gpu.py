@@ -29,6 +29,11 @@ def huge_calls(draw):
     def by_rows(x, *rest):
         return (x, *rest), (x[:, -64:], *rest), lambda out: out[:, -64:]
 
+    def by_clips(x, *rest):
+        return (x, *rest), (x[-1:], *rest), lambda out: out[-1:]
+
+    no_conv1d_options = None, None, None, None, False, (0, 0), 1, 1, (0, 0)
+
     def conv(c_out):
         x, filters = draw(1, 60, 480, 832, 96), pack_filter(draw(c_out, 96, 3, 3, scale=0.03))
         rest = filters, draw(c_out), (), None, (0, 0, 1, 1, 1, 1), (1, 1, 1), "zeros", False, False, False, None
@@ -46,6 +51,12 @@ def huge_calls(draw):
         "linear": lambda: by_rows(draw(1, rows, 1536), draw(1536, 1536, scale=0.03), None, False),
         "attention": lambda: by_rows(draw(1, rows, 12, 128), *keys()),
         "conv": lambda: conv(96),
+        "snake": lambda: by_rows(draw(1, PAST_INT32 // 128, 128), draw(128), draw(128), True),
+        "conv1d": lambda: by_rows(draw(1, PAST_INT32 // 128, 128), draw(1, 128, 1, 128), *no_conv1d_options),
+        "anti_aliased_snake": lambda: by_clips(draw(8, PAST_INT32 // 768, 96), draw(96), draw(96), True, *draw(2, 12)),
+        "group_norm": lambda: by_clips(
+            draw(33, 4, 512, 256, 128), None, None, 32, 1e-6, False, True, (1, 1, 1, 1), "replicate"
+        ),
     }
 
 

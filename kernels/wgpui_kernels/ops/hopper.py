@@ -10,6 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from wgpui_kernels.ops.layout import descriptor_strides
+
 GROUP_ROWS = gl.constexpr(64)  # of one warp group's matrix instruction
 GROUP_REGISTERS, COPIER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 
@@ -20,7 +22,7 @@ store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_globa
 
 def swizzled_descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor:
     layout = gl.NVMMASharedLayout(min(128, 2 * block[-1]), element_bitwidth=16, rank=len(block))
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block, layout)
+    return TensorDescriptor(tensor, list(tensor.shape), descriptor_strides(tensor), block, layout)
 
 
 @gluon.constexpr_function

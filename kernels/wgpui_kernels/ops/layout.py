@@ -40,6 +40,12 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def descriptor_strides(tensor: Tensor) -> list[int]:
+    """An axis of size 1 may have any stride, but a tensor descriptor wants multiples of 16 bytes on all of them."""
+    outer = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    return [*(16 if size == 1 and stride * tensor.element_size() % 16 else stride for size, stride in outer), 1]
+
+
 def dense_or_none(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else dense(tensor)
 

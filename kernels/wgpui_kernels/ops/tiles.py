@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from wgpui_kernels.declaration import Config
-from wgpui_kernels.ops.layout import MAX_ROW_WIDTH, power_of_two
+from wgpui_kernels.ops.layout import MAX_ROW_WIDTH, descriptor_strides, power_of_two
 from wgpui_kernels.targets import Target
 
 
@@ -22,7 +22,7 @@ def size_free_jit(function: Callable[..., None]) -> Any:
 
 
 def descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block)
+    return TensorDescriptor(tensor, list(tensor.shape), descriptor_strides(tensor), block)
 
 
 def no_tensor_cores(target: Target) -> str | None:

@@ -1,0 +1,57 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.conv.host import refusal, reservation
+from wgpui_kernels.ops.conv.torch_impl import uses_tf32
+from wgpui_kernels.ops.conv1d.geometry import Call
+from wgpui_kernels.ops.conv1d.kernel import conv1d
+from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none, power_of_two
+from wgpui_kernels.ops.tiles import descriptor, distinct, table
+from wgpui_kernels.targets import Target
+
+__all__ = ["candidates", "prepare", "refusal", "reservation"]
+
+TILE = "BLOCK_M BLOCK_N BLOCK_K num_warps num_stages"
+
+
+def _block(size: int, largest: int) -> int:
+    """The largest tile that wastes no more than a quarter of its work."""
+    block = max(16, min(largest, power_of_two(size)))
+    while block > 16 and 4 * size < 3 * ceil_div(size, block) * block:
+        block //= 2
+    return block
+
+
+def candidates(target: Target, *args: Any) -> list[Config]:
+    call = Call(*args)
+    phases, c_out, _, c_in = call.filters.shape
+    descriptors = int(target.descriptors and call.stride == 1 and c_in * call.x.element_size() % 16 == 0)
+    n, wide, k = _block(phases * c_out, 128), _block(phases * c_out, 256), _block(c_in, 64 if target.roomy else 32)
+    if call.x.dtype == torch.float32:  # unpipelined: see `multiply_add`
+        tiles = [(64, min(n, 64), min(k, 32), 4, 1), (128, min(n, 64), 16, 8, 1)]
+    else:
+        tiles = [(128, n, k, 4, 3), (64, n, k, 4, 3), (256 if wide == n else 128, wide, k, 8, 3)]
+    return distinct(table(TILE, tiles, DESCRIPTORS=descriptors))
+
+
+def prepare(config: Config, *args: Any) -> tuple[Tensor, list[Launch]]:
+    call = Call(*args)
+    phases, c_out, taps, c_in = call.filters.shape
+    x, out = dense(call.x), call.x.new_empty(call.output_shape)
+    operands: tuple[Any, Any] = x, dense(call.filters).view(phases * c_out, taps, c_in).transpose(0, 1)
+    if config["DESCRIPTORS"]:
+        operands = (
+            descriptor(operands[0], [1, config["BLOCK_M"], config["BLOCK_K"]]),
+            descriptor(operands[1], [1, config["BLOCK_N"], config["BLOCK_K"]]),
+        )
+    bias, residual, alpha, beta = map(dense_or_none, (call.bias, call.residual, call.alpha, call.beta))
+    sizes = x.shape[1], call.positions, out.shape[1], taps, call.stride, call.dilation, call.padding[0], call.trim[0]
+    args = (*operands, bias, out if residual is None else residual, alpha, beta, out, *sizes, int(residual is not None))
+    logscale = call.logscale and alpha is not None
+    constants = {"C_IN": c_in, "C_OUT": c_out, "PHASES": phases, "LOGSCALE": logscale, "TF32": uses_tf32(x), **config}
+    tiles = ceil_div(call.positions, config["BLOCK_M"]) * ceil_div(phases * c_out, config["BLOCK_N"])
+    return out, [Launch(conv1d, len(x) * tiles, args, constants)]

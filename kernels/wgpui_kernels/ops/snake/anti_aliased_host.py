@@ -1,0 +1,32 @@
+from typing import Any
+
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.layout import ceil_div, dense, empty_dense
+from wgpui_kernels.ops.snake.host import reservation
+from wgpui_kernels.ops.snake.kernel import anti_aliased_snake
+from wgpui_kernels.ops.tiles import table
+from wgpui_kernels.targets import Target
+
+__all__ = ["candidates", "prepare", "refusal", "reservation"]
+
+
+def refusal(target: Target, *args: Any) -> None:
+    return None
+
+
+def candidates(target: Target, *args: Any) -> list[Config]:
+    """A run computes five steps more than it has samples: longer ones waste less, and shorter ones fill more cores."""
+    return table("LANES RUN num_warps", [(256, 16, 4), (128, 32, 4), (256, 8, 4)])
+
+
+def prepare(
+    config: Config, x: Tensor, alpha: Tensor, beta: Tensor, logscale: bool, up: Tensor, down: Tensor
+) -> tuple[Tensor, list[Launch]]:
+    batch, samples, channels = x.shape
+    out = empty_dense(x)
+    programs = batch * ceil_div(ceil_div(samples, config["RUN"]) * channels, config["LANES"])
+    args = dense(x), out, *map(dense, (alpha, beta, up, down)), samples
+    return out, [Launch(anti_aliased_snake, programs, args, {"CHANNELS": channels, "LOGSCALE": logscale, **config})]
