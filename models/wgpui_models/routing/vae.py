@@ -55,6 +55,18 @@ def is_whole(half: nn.Module, absorbed: Collection[type]) -> bool:
     )
 
 
+def _prepare(model: nn.Module, x: Tensor, run: Callable[[], object]) -> None:
+    """Before a clip: drop stale filters and, the first time, start compiling all that `run` calls."""
+    drop_changed(model)
+
+    def rehearse() -> None:
+        if not has_hooks(list(model.modules())[1:]):
+            with torch.random.fork_rng([x.device] if x.is_cuda else []):  # some decoders draw noise
+                run()
+
+    kernels.compile_ahead(weakref.ref(model), x, rehearse)
+
+
 def entire(run: Callable[..., Tensor], absorbed: Collection[type]) -> Forward:
     """The forward of an encoder or decoder that stock code calls with a whole clip or tile, channels-first."""
 
@@ -63,15 +75,24 @@ def entire(run: Callable[..., Tensor], absorbed: Collection[type]) -> Forward:
         x = hidden_states
         if not is_whole(self, absorbed):
             return stock_forward(self, x, *args, **kwargs)
-        drop_changed(self)
-
-        def rehearse() -> None:
-            if not has_hooks(list(self.modules())[1:]):
-                with torch.random.fork_rng([x.device] if x.is_cuda else []):  # some decoders draw noise
-                    run(self, x[:, :, :1], *args, **kwargs)
-
-        kernels.compile_ahead(weakref.ref(self), x, rehearse)
+        _prepare(self, x, lambda: run(self, x[:, :, :1], *args, **kwargs))
         return run(self, x, *args, **kwargs)
+
+    return forward
+
+
+def outermost(run: Forward = stock_forward) -> Forward:
+    """The forward of a model whose routed layers hand each other channels-first views of channels-last memory.
+
+    Stock code and stock layers between them read those rightly, so nothing else has to be known.
+    """
+
+    @routed
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        _prepare(self, x, lambda: run(self, *args, **kwargs))
+        result = run(self, *args, **kwargs)
+        return result.contiguous() if isinstance(result, Tensor) else result
 
     return forward
 

@@ -17,6 +17,7 @@ import wgpui_kernels as kernels
 from support import tiny_vaes
 from support.kernel_checks import DEVICE, ON_GPU
 from support.parity import error
+from support.tiny_audio import audio_work
 from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding
 from wgpui_kernels import dispatch
 from wgpui_kernels.ops.conv import pack_filter
@@ -33,6 +34,8 @@ WORK = {
     "LTX-2 encoder": lambda: tiny_vaes.encoding("LTX-2"),
     "Hunyuan decoder": lambda: tiny_vaes.decoding("Hunyuan"),
     "Tiny decoder": lambda: tiny_vaes.decoding("Tiny"),
+    "vocoder": lambda: audio_work("LTX-2 vocoder"),
+    "LTX-2 audio decoder": lambda: audio_work("LTX-2 audio decode"),
 }
 OFFLOADS = {
     "sequential": lambda model: accelerate.cpu_offload(model, DEVICE),

@@ -1,0 +1,149 @@
+"""Routed audio VAEs and vocoders against stock ones, under the accuracy rule."""
+
+import copy
+
+import accelerate
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import wgpui_kernels as kernels
+from support.kernel_checks import DEVICE, DTYPES, ON_GPU
+from support.memory import peak_bytes
+from support.parity import BYPASSES, TorchCalls, check_parity, error
+from support.tiny_audio import AUDIO, audio_work
+from wgpui_models import route
+from wgpui_models.routing import oobleck_vae
+
+pytestmark = [pytest.mark.usefixtures("strict_fp32"), pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")]
+
+OPS = {
+    "Oobleck decode": {"conv1d", "snake", "snake_in_place"},
+    "Oobleck encode": {"conv1d", "snake", "snake_in_place"},
+    "LTX-2 vocoder": {"conv1d"},
+    "LTX-2.3 vocoder": {"conv1d", "anti_aliased_snake"},
+    "MMAudio vocoder": {"conv1d", "anti_aliased_snake"},
+    "MMAudio decode": {"conv1d", "chunked_attention"},
+    "MMAudio encode": {"conv1d", "chunked_attention"},
+    "MiniMax H3 decode": {"conv1d", "anti_aliased_snake"},
+    "MiniMax H3 encode": {"conv1d", "snake", "snake_in_place", "modulated_norm", "linear", "attention"},
+    "LTX-2 audio decode": {"conv", "channel_norm"},
+    "LTX-2 audio encode": {"conv", "channel_norm"},
+}
+STFT = {"conv1d", "conv_transpose1d", "sqrt"}  # with the resampler, what LTX-2.3 keeps on stock code
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", AUDIO)
+def test_native(name, dtype):
+    assert check_parity(audio_work(name, dtype), "native", dtype)[0] == OPS[name]
+
+
+@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float32], ids=str)
+@pytest.mark.parametrize("name", AUDIO if ON_GPU else [name for name in AUDIO if "encode" not in name or "H3" in name])
+def test_triton_takes_every_conv_and_snake(name, dtype):
+    work = audio_work(name, dtype) if ON_GPU else audio_work(name, dtype, 12 if "encode" in name else 2, batch=1)
+    met, torch_calls = check_parity(work, "triton", dtype)
+    assert met == OPS[name]
+    assert torch_calls & (BYPASSES | {"conv_transpose1d", "sin"}) == (STFT if "2.3" in name else set())
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(
+    name=st.sampled_from(["Oobleck decode", "Oobleck encode"]),
+    strides=st.sampled_from([[2, 6], [2, 4], [3, 5], [4, 2]]),
+    frames=st.integers(1, 150),
+    spare=st.integers(0, 7),
+    chunk_bytes=st.sampled_from([0, 2**14, 2**15]),
+)
+def test_any_chunks_equal_the_whole(name, strides, frames, spare, chunk_bytes):
+    length = frames * strides[0] * strides[1] + spare if "encode" in name else frames
+    work = audio_work(name, torch.float64, length, downsampling_ratios=strides)
+    stock = work()
+    route(work.model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(oobleck_vae, "CHUNK_BYTES", chunk_bytes)
+        assert error(work(), stock) < 1e-13  # in fp64, so that the farthest taps count too
+
+
+@pytest.mark.parametrize(("name", "minute"), [("Oobleck decode", 300), ("Oobleck encode", 3600)])
+def test_ten_minutes_take_no_more_working_memory_than_one(name, minute, monkeypatch):
+    monkeypatch.setattr(oobleck_vae, "CHUNK_BYTES", 2**15 + 2**13)
+
+    def beyond_output(length):
+        work = audio_work(name, length=length, batch=1)
+        route(work.model)
+        half = work.model.decoder if "decode" in name else work.model.encoder
+        output = half(*work.inputs).nbytes  # this also folds the filters
+        return peak_bytes(lambda: half(*work.inputs)) - output
+
+    assert beyond_output(10 * minute) < 1.1 * beyond_output(minute)
+
+
+def test_weight_norm_is_folded_once_and_follows_both_its_parts():
+    work = audio_work("Oobleck decode")
+    stock = copy.deepcopy(work)
+    route(work.model)
+    work()
+    with TorchCalls() as torch_calls:
+        work()
+    assert not torch_calls.names & {"_weight_norm", "linalg_vector_norm"}
+    for part in ("weight_g", "weight_v"):
+        before = work()
+        for model in (work.model, stock.model):
+            getattr(model.decoder.block[0].conv_t1, part).data[0] += 0.5
+        assert error(work(), stock()) < 1e-4 < error(work(), before)
+
+
+@pytest.mark.parametrize("route_first", [True, False])
+@pytest.mark.parametrize(
+    ("name", "offload"),
+    [("Oobleck decode", accelerate.cpu_offload_with_hook), ("MMAudio vocoder", accelerate.cpu_offload)],
+)
+def test_offloading_before_or_after(name, offload, route_first):
+    work = audio_work(name)
+    stock = work()
+    for step in (route, lambda model: offload(model, DEVICE))[:: 1 if route_first else -1]:
+        step(work.model)
+    for _ in range(2):
+        with kernels.record() as log:
+            assert error(work(), stock) < 1e-4
+        assert {"conv1d", "snake"} <= {call.op for call in log.calls}
+
+
+def test_hooks_on_layers_see_what_they_see_in_stock():
+    work, seen = audio_work("Oobleck decode"), []
+    unit = work.model.decoder.block[1].res_unit2
+    for layer in (unit.conv2, unit.snake2, work.model.decoder.snake1):
+        layer.register_forward_hook(lambda layer, inputs, output: seen.extend([inputs[0], output]))
+    stock = work()
+    route(work.model)
+    assert error(work(), stock) < 1e-4
+    assert len(seen) == 12
+    assert all(error(ours, theirs) < 1e-4 for ours, theirs in zip(seen[6:], seen[:6], strict=True))
+
+
+def test_other_filters_stay_stock_and_are_reported():
+    work = audio_work("LTX-2 vocoder", act_fn="snake", antialias=True, antialias_kernel_size=8)
+    stock = work()
+    assert "12 taps" in route(work.model).left_stock["LTX2Vocoder.act_out"]
+    assert error(work(), stock) < 1e-4
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter compiles nothing")
+@pytest.mark.parametrize("family", ["triton", "auto"])
+@pytest.mark.parametrize("name", ["Oobleck decode", "LTX-2.3 vocoder", "MMAudio decode", "LTX-2 audio decode"])
+def test_other_lengths_compile_nothing(name, family):
+    def run(length, batch):
+        work = audio_work(name, torch.bfloat16, length, batch)
+        route(work.model)
+        work()
+
+    with kernels.use(family):
+        run(5, 1)
+        with kernels.record() as log:
+            for length, batch in [(1, 1), (16, 2), (333, 1), (20_000, 1)]:
+                run(length, batch)
+    assert family == "auto" or "triton" in {call.family for call in log.calls}
+    assert log.compiles == []
