@@ -83,8 +83,8 @@ def drop_changed(model: nn.Module) -> None:
         for source, before in zip(sources, copies[place].checksums, strict=False):
             checks[before.device].append((_checksum(source).to(before.device), before, copies, place))
     for on_one_device in checks.values():
-        now, before, *holders = zip(*on_one_device, strict=True)
-        for same, copies, place in zip((torch.stack(now) == torch.stack(before)).tolist(), *holders, strict=True):
+        now, then, *holders = zip(*on_one_device, strict=True)
+        for same, copies, place in zip((torch.stack(now) == torch.stack(then)).tolist(), *holders, strict=True):
             if not same:
                 copies.pop(place, None)
 

@@ -21,7 +21,10 @@ def _convolution(
     self: Any, x: Tensor, padding: tuple[int, ...] = (0, 0, 0, 0), residual: Tensor | None = None
 ) -> Tensor:
     left, right, top, bottom = padding
-    options = {"stride": (1, *self.stride), "residual": None if residual is None else _as_clip(residual)}
+    options: dict[str, Any] = {
+        "stride": (1, *self.stride),
+        "residual": None if residual is None else _as_clip(residual),
+    }
     filters = packed(self.weight, pack_filter)
     out = conv(_as_clip(x).contiguous(), filters, self.bias, padding=(0, 0, top, bottom, left, right), **options)
     return out[0].permute(0, 3, 1, 2)

@@ -23,7 +23,7 @@ def _attention_block(self: Any, x: Tensor) -> Tensor:
     if type(self.processor) is not mmaudio.MMAudioAttnProcessor:
         return stock_forward(self, x)
     interleaved = self.qkv(x).mT.unflatten(2, (self.num_heads, -1, 3))
-    q, k, v = mmaudio.normalize(interleaved.movedim(4, 0).contiguous(), dim=4)
+    q, k, v = mmaudio.normalize(interleaved.movedim(4, 0).contiguous(), dim=[4])
     return mmaudio.mp_sum(x, self.proj_out(attention(q, k, v, chunked=True).flatten(2).mT), t=0.3)
 
 

@@ -1,5 +1,6 @@
 """AutoencoderTiny. A batch of pictures runs as the frames of one clip, so that each layer is one launch."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ def _run(half: Any, pictures: Tensor) -> Tensor:
         if not has_hooks(half.layers.modules()):
             half.layers(clip[:, :1], stream=Stream())
 
-    kernels.compile_ahead((type(half), clip.shape[-1]), clip, rehearse)
+    kernels.compile_ahead(weakref.ref(half), clip, rehearse)
     return half.layers(clip, stream=Stream())[0].permute(0, 3, 1, 2).contiguous()
 
 
