@@ -10,6 +10,7 @@ from wgpui_kernels.accuracy import Judge
 from wgpui_kernels.declaration import Draw
 from wgpui_kernels.ops.attention import ATTENTION
 from wgpui_kernels.ops.attention import cases as attention_cases
+from wgpui_kernels.ops.attention import torch_impl as attention_impl
 from wgpui_kernels.ops.conv import CONV
 from wgpui_kernels.ops.conv import cases as conv_cases
 
@@ -57,4 +58,8 @@ def test_conv(size, taps, padding, stride, mode, history, repeat_ends, path):
 )
 def test_attention(queries, keys, masked, causal, window, path):
     case = attention_cases._case(1, queries, keys, 2, 16, group=2, masked=masked, causal=causal, window=window)
-    check(ATTENTION, case(Draw(DEVICE, torch.float32), 0), path)
+    args = case(Draw(DEVICE, torch.float32), 0)
+    check(ATTENTION, args, path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention_impl, "CHUNK_SCORES", 16 * keys)
+        assert torch.allclose(attention_impl.chunked_native(*args), attention_impl.reference(*args), atol=1e-5)

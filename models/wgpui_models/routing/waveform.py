@@ -39,6 +39,13 @@ def convolution(self: Any, x: Tensor, residual: Tensor | None = None, then: Any 
     ).mT
 
 
+@routed
+def lone_convolution(self: Any, x: Tensor) -> Tensor:
+    """For a denoiser's small layer: repacking it at each call costs less than checking a kept copy."""
+    pack, options = _geometry(self)
+    return conv1d(x.mT, pack(self.weight), self.bias, **options).mT
+
+
 def _snake_parameters(layer: Any) -> tuple[Tensor, Tensor, bool]:
     """Some have no β and use α for it. Those that have one keep both as logarithms, unless they say otherwise."""
     beta = layer._parameters.get("beta")

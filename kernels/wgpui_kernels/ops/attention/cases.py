@@ -38,6 +38,7 @@ CASES = {
 BENCHMARKS = {
     "Wan 1.3B self": _case(1, 32_760, 32_760, 12, 128),
     "Wan 1.3B cross": _case(1, 32_760, 512, 12, 128),
+    "ACE-Step, sliding window": _case(1, 1500, 1500, 32, 128, group=4, window=128),
 }
 WIDE_CASES = {
     "one token": _case(1, 1, 1, 1, 384),

@@ -30,7 +30,11 @@ def refusal(target: Target, *args: Any) -> str | None:
     return no_tensor_cores(target)
 
 
-def reservation(target: Target, large: bool, *args: Any) -> str:
+def reservation(
+    target: Target, large: bool, q: Tensor, k: Any, v: Any, key_mask: Any, causal: bool, window: int, scale: float
+) -> str | None:
+    if window >= 0 and q.dtype != torch.float32:  # PyTorch needs a dense mask, and works out what that hides
+        return None
     return "PyTorch's fused attention is kept until a tuning finds Triton faster"
 
 

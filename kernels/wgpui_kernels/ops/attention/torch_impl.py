@@ -38,8 +38,11 @@ def _by_chunks(
     out = q.new_empty(q.shape)
     for start in range(0, queries, step):
         chunk = q[:, start : start + step]
-        mask = _visible(chunk, k, start + k.shape[1] - queries, key_mask, causal, window)
-        out[:, start : start + step] = _sdpa(chunk, k, v, mask, scale)
+        position = start + k.shape[1] - queries
+        near = slice(0, None) if window < 0 else slice(max(0, position - window), max(1, position + step + window))
+        near_mask = None if key_mask is None else key_mask[:, near]
+        mask = _visible(chunk, k[:, near], position - near.start, near_mask, causal, window)
+        out[:, start : start + step] = _sdpa(chunk, k[:, near], v[:, near], mask, scale)
     return out
 
 
