@@ -122,8 +122,9 @@ def _transformer(
     batch = len(hidden_states)
     timesteps, mask = compact_timesteps(timestep, batch), compact_mask(encoder_attention_mask, hidden_states.dtype)
     x = linear(hidden_states, self.proj_in)
-    # Without coordinates, one table serves the whole batch.
-    rope = self.rope(hidden_states[:1], num_frames, height, width, rope_interpolation_scale, video_coords)
+    scales = () if rope_interpolation_scale is None else rope_interpolation_scale
+    entries = batch if any(isinstance(scale, Tensor) for scale in scales) else 1  # else one table serves them all
+    rope = self.rope(hidden_states[:entries], num_frames, height, width, rope_interpolation_scale, video_coords)
     rope = compact_rope(rope, self.config.num_attention_heads, x.dtype)
     temb, embedded = embed(self.time_embed, timesteps, x.dtype)
     text = project_text(encoder_hidden_states, self.caption_projection, batch)

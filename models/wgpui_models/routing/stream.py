@@ -1,5 +1,7 @@
 """A denoiser's residual stream, and the timesteps that modulate it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -13,24 +15,26 @@ class Stream:
     """
 
     def __init__(self, tokens: Tensor, rows: Tensor | None = None) -> None:
-        self._tokens, self._rows = tokens, rows
-        self._waiting: tuple[Tensor, Tensor | None] | None = None
+        # The tokens, then any update and gate that wait. It is a list because torch.compile silently loses an
+        # attribute that is set again after flex attention.
+        self._terms: list[Any] = [tokens]
+        self._rows = rows
 
     def add(self, update: Tensor, gate: Tensor | None = None) -> None:
-        self.tokens()
-        self._waiting = update, gate
+        self._terms[:] = [self.tokens(), update, gate]
 
     def tokens(self) -> Tensor:
-        if self._waiting is not None:
-            self._tokens, self._waiting = gated_add(self._tokens, *self._waiting, rows=self._rows), None
-        return self._tokens
+        if len(self._terms) > 1:
+            self._terms[:] = [gated_add(*self._terms, rows=self._rows)]
+        return self._terms[0]
 
     def normed(self, norm: nn.Module, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
         """`norm` is a routed LayerNorm or RMSNorm."""
-        if self._waiting is None:
-            return norm(self._tokens, scale=scale, shift=shift, rows=self._rows)
-        self._tokens, normed = norm(self._tokens, add=self._waiting, scale=scale, shift=shift, rows=self._rows)
-        self._waiting = None
+        tokens, *waiting = self._terms
+        if not waiting:
+            return norm(tokens, scale=scale, shift=shift, rows=self._rows)
+        tokens, normed = norm(tokens, add=tuple(waiting), scale=scale, shift=shift, rows=self._rows)
+        self._terms[:] = [tokens]
         return normed
 
 

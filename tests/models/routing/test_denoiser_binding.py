@@ -207,6 +207,16 @@ def test_routed_blocks_can_be_compiled_whole(name):
     assert [op for op in met if op != "linear"] == [op for op in ops if op != "linear"]  # the compiler keeps those
 
 
+def test_sparse_attention_can_be_compiled_with_its_block():
+    work = kandinsky5(size=(1, 1, 8, 8), blocks=1, sparse=True)
+    route(work.model)
+    block = blocks_of(work.model)[0]
+    block.self_attention.set_attention_backend("flex")
+    expected = work()
+    block.compile(fullgraph=True, backend="eager")
+    assert error(work(), expected) < 1e-4
+
+
 @pytest.mark.parametrize("hooked", [False, True], ids=["plain", "blocks offloaded"])
 @pytest.mark.parametrize("build", [*WORK.values(), partial(denoising, per_token=True)], ids=[*WORK, "Wan"])
 def test_a_rehearsal_foresees_every_kernel_and_changes_nothing(build, hooked, monkeypatch):

@@ -29,7 +29,9 @@ pytestmark = pytest.mark.usefixtures("strict_fp32")
 
 SIZE, TOKENS = (2, 3, 2, 2), 12
 OPS = {"linear", "attention", "rms_norm_rope", "modulated_norm", "gated_add", "gated_add_norm"}
-KEYFRAMES = (torch.arange(TOKENS, device=DEVICE) % 8 < 4).expand(2, -1)[..., None]
+SMALLEST = {"blocks": 1, "size": (2, 2, 1, 2)}  # the interpreter is slow to normalise across heads
+KEYFRAMES = torch.tensor([[1, 1, 0, 0], [0, 0, 1, 1]], device=DEVICE)[..., None]
+FRAME_TIMES = torch.tensor([8 / 25, 8 / 12], device=DEVICE).view(2, 1, 1, 1, 1)
 MASKS = dict.fromkeys(["encoder_attention_mask", "audio_encoder_attention_mask"], padding_mask(2).long())
 CONDITIONS = {
     "timestep": with_clean_start(SIZE, 1, 0.7),
@@ -41,14 +43,15 @@ ltx23, ltx25 = partial(ltx2, config=LTX23), partial(ltx2, config=LTX25)
 MAIN = {
     "LTX from text": (partial(ltx, blocks=1), 2, 2),
     "LTX from an image": (partial(ltx, blocks=1, image=True), 2, 2),
-    "LTX-2 from text": (partial(ltx2, blocks=1), 6, 8),
-    "LTX-2.3 from text": (partial(ltx23, blocks=1), 6, 8),
-    "LTX-2.5 from an image": (partial(ltx25, blocks=1, image=True, video_keyframes_mask=KEYFRAMES), 6, 8),
+    "LTX-2 from text": (partial(ltx2, **SMALLEST), 6, 8),
+    "LTX-2.3 from text": (partial(ltx23, **SMALLEST), 6, 8),
+    "LTX-2.5 from an image": (partial(ltx25, **SMALLEST, image=True, video_keyframes_mask=KEYFRAMES), 6, 8),
     "Kandinsky 5": (partial(kandinsky5, blocks=1), 3, 4),
     "Kandinsky 6 from an image": (partial(kandinsky6, blocks=1, image=True), 8, 12),
 }
 VARIANTS = {
     "LTX from conditions and coordinates": (partial(ltx, **CONDITIONS), 4, 4),
+    "LTX with a frame rate per entry": (partial(ltx, rope_interpolation_scale=(FRAME_TIMES, 32, 32)), 4, 4),
     "LTX with a column of timesteps": (partial(ltx, timestep=timesteps(2)[:, None]), 4, 4),
     "LTX with a mask of floats": (partial(ltx, encoder_attention_mask=padding_mask(2).float()), 4, 4),
     "LTX with no mask, affine norms": (
@@ -171,6 +174,16 @@ def test_modulation_is_not_built_per_token(build):
     with observing(lambda op, args: rows.extend(len(arg) for arg in args[2:] if getattr(arg, "ndim", 0) == 2)):
         work()
     assert max(rows) == 2 * 3  # clean, and each entry's own timestep
+
+
+@pytest.mark.parametrize(("build", "form"), [(ltx25, "tanh"), (kandinsky5, "erf"), (kandinsky6, "erf")])
+def test_each_model_keeps_its_own_gelu(build, form):
+    """The two forms are too close for a whole model's error to tell them apart."""
+    work, forms = build(), set()
+    route(work.model)
+    with observing(lambda op, args: op.name == "linear" and forms.add(args[3])):
+        work()
+    assert forms == {"", form}
 
 
 def test_a_missing_sigma_is_named():

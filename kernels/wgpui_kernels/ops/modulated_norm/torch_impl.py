@@ -52,9 +52,14 @@ def norm_native(
         # PyTorch's own norms compute in fp32 and round once, where one call does it all.
         one_call = {dtype_of(weight), dtype_of(bias)} <= {None, x.dtype} and (bias is None or not rms)
         return _normalise(x if one_call else at_least_fp32(x), weight, bias, eps, rms).to(x.dtype).contiguous()
-    if len(scale) == 1 and weight is None and bias is None:  # one row of modulation is an affine norm
+    affine = weight is not None or bias is not None
+    if rms and not affine:  # the sum and the product widen x as they read it, which saves a copy
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+        normed = x * length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    elif len(scale) == 1 and not affine:  # one row of modulation is an affine norm
         return _normalise(at_least_fp32(x), 1 + at_least_fp32(scale[0]), shift[0], eps, rms).to(x.dtype).contiguous()
-    normed = _normalise(at_least_fp32(x), weight, bias, eps, rms)
+    else:
+        normed = _normalise(at_least_fp32(x), weight, bias, eps, rms)
     factor = _per_token(1 + at_least_fp32(scale), rows, x)
     return torch.addcmul(_per_token(shift, rows, x), normed, factor, out=x.new_empty(x.shape))
 
