@@ -1,15 +1,14 @@
 """The routed ACE-Step denoiser against the stock one, under the accuracy rule."""
 
-import accelerate
 import pytest
 import torch
 from diffusers import AceStepTransformer1DModel, attention_backend
-from diffusers.hooks import apply_group_offloading
 from diffusers.models.transformers.ace_step_transformer import AceStepAttnProcessor2_0
 
 import wgpui_kernels as kernels
 from support.kernel_checks import DEVICE, DTYPES, ON_GPU
 from support.memory import peak_bytes
+from support.offloading import OFFLOADS, recorded
 from support.parity import BYPASSES, Work, build, check_parity, error, noise
 from wgpui_kernels.ops.attention import torch_impl as attention_impl
 from wgpui_models import route
@@ -42,11 +41,6 @@ def denoising(dtype=torch.float32, batch=2, frames=23):
     return Work(build(AceStepTransformer1DModel, dtype, **CONFIG), call, inputs)
 
 
-def ops_of(work):
-    with kernels.record() as log:
-        return work(), [call.op for call in log.calls]
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("frames", [1, 23, 40])
 def test_native(frames, dtype):
@@ -72,21 +66,14 @@ def test_memory_grows_with_the_length_and_not_its_square(monkeypatch):
 
 
 @pytest.mark.parametrize("route_first", [True, False])
-@pytest.mark.parametrize(
-    "offload",
-    [
-        lambda model: accelerate.cpu_offload(model, DEVICE),
-        lambda model: apply_group_offloading(model, DEVICE, num_blocks_per_group=1),
-    ],
-    ids=["sequential", "blocks"],
-)
+@pytest.mark.parametrize("offload", OFFLOADS)
 def test_offloading_before_or_after(offload, route_first):
     work = denoising()
     stock = work()
-    for step in (route, offload)[:: 1 if route_first else -1]:
+    for step in (route, OFFLOADS[offload])[:: 1 if route_first else -1]:
         step(work.model)
     for _ in range(2):
-        ours, ops = ops_of(work)
+        ours, ops = recorded(work)
         assert error(ours, stock) < 1e-4
         assert (ops.count("attention"), ops.count("rms_norm_rope")) == (4, 8)
 
@@ -113,11 +100,11 @@ def test_a_users_processor_or_backend_still_gets_the_window():
     work.model.layers[0].self_attn.set_processor(Doubling())
     stock = work()
     assert "Doubling" in str(route(work.model).left_stock)
-    ours, ops = ops_of(work)
+    ours, ops = recorded(work)
     assert error(ours, stock) < 1e-4
     assert ops.count("attention") == 3
     with attention_backend("_native_math"):
-        ours, ops = ops_of(work)
+        ours, ops = recorded(work)
     assert error(ours, stock) < 1e-4
     assert "attention" not in ops
 

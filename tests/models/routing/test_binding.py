@@ -6,16 +6,15 @@ import pickle
 import weakref
 from types import SimpleNamespace
 
-import accelerate
 import pytest
 import torch
 from diffusers import AutoencoderKL, FirstBlockCacheConfig, WanPipeline, attention_backend
-from diffusers.hooks import apply_group_offloading
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 import wgpui_kernels as kernels
 from support import tiny_vaes
-from support.kernel_checks import DEVICE, ON_GPU
+from support.kernel_checks import DEVICE
+from support.offloading import OFFLOADS, recorded
 from support.parity import error
 from support.tiny_audio import audio_work
 from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding
@@ -37,17 +36,6 @@ WORK = {
     "vocoder": lambda: audio_work("LTX-2 vocoder"),
     "LTX-2 audio decoder": lambda: audio_work("LTX-2 audio decode"),
 }
-OFFLOADS = {
-    "sequential": lambda model: accelerate.cpu_offload(model, DEVICE),
-    "model": lambda model: accelerate.cpu_offload_with_hook(model, DEVICE),
-    "blocks": lambda model: apply_group_offloading(model, DEVICE, num_blocks_per_group=1),
-    "leaves": lambda model: apply_group_offloading(model, DEVICE, offload_type="leaf_level", use_stream=ON_GPU),
-}
-
-
-def recorded(work):
-    with kernels.record() as log:
-        return work(), [call.op for call in log.calls]
 
 
 @pytest.mark.parametrize("route_first", [True, False])

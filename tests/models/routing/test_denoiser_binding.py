@@ -5,15 +5,14 @@ import pickle
 from functools import partial
 from types import SimpleNamespace
 
-import accelerate
 import pytest
 import torch
 from diffusers import FirstBlockCacheConfig, attention_backend
-from diffusers.hooks import apply_group_offloading
 from diffusers.models.attention import AttentionModuleMixin
 
 import wgpui_kernels as kernels
-from support.kernel_checks import DEVICE, ON_GPU
+from support.kernel_checks import DEVICE
+from support.offloading import OFFLOADS, recorded
 from support.parity import error
 from support.tiny_denoisers import LTX23, kandinsky5, kandinsky6, ltx, ltx2, padding_mask
 from support.tiny_wan import denoising
@@ -30,19 +29,8 @@ WORK = {
     "Kandinsky 5": kandinsky5,
     "Kandinsky 6": partial(kandinsky6, image=True),
 }
-OFFLOADS = {
-    "sequential": lambda model: accelerate.cpu_offload(model, DEVICE, offload_buffers=True),
-    "model": lambda model: accelerate.cpu_offload_with_hook(model, DEVICE),
-    "blocks": lambda model: apply_group_offloading(model, DEVICE, num_blocks_per_group=1),
-    "leaves": lambda model: apply_group_offloading(model, DEVICE, offload_type="leaf_level", use_stream=ON_GPU),
-}
 every_model = pytest.mark.parametrize("name", WORK)
 either_order = pytest.mark.parametrize("order", [1, -1], ids=["routed first", "routed last"])
-
-
-def recorded(work):
-    with kernels.record() as log:
-        return work(), [call.op for call in log.calls]
 
 
 def blocks_of(model):
