@@ -106,16 +106,18 @@ def _video_files() -> Iterator[Finding]:
     import numpy as np
 
     from wgpui.media.video import write_video
+    from wgpui_models.sound import Sound
 
+    beep = Sound(np.sin(np.arange(6000, dtype=np.float32) / 8)[None] / 2, 48_000)
     with tempfile.TemporaryDirectory() as folder:
-        write_video(Path(folder) / "check.mp4", np.zeros((2, 32, 32, 3), np.uint8), 16)
-    yield Finding("video files", "ok", f"H.264 was written and read back with PyAV {version('av')}")
+        write_video(Path(folder) / "check.mp4", np.zeros((2, 32, 32, 3), np.uint8), 16, sound=beep)
+    yield Finding("video files", "ok", f"H.264 and AAC were written and read back with PyAV {version('av')}")
 
 
 def _starter() -> Iterator[Finding]:
     assert STARTER.folder is not None
     try:
-        folders.check(STARTER.folder)
+        folders.check(STARTER.folder, STARTER.parts)
         yield Finding("starter", "ok", f"{STARTER.name}, {units.file_size(STARTER.size_bytes)}")
     except Refusal as refusal:
         yield Finding("starter", "warning", str(refusal), "Its files ship with wgpui: get a fresh copy of wgpui.")

@@ -27,12 +27,16 @@ class Plan:
         request = self.request
         assert request.frames is not None
         frames, seconds = units.count(request.frames, "frame"), request.frames / self.spec.fps
-        return f"{request.width}×{request.height}, {frames} ({seconds:.1f} s at {self.spec.fps} fps)"
+        sound = ", with sound" if self.spec.sound else ""
+        return f"{request.width}×{request.height}, {frames} ({seconds:.1f} s at {self.spec.fps} fps){sound}"
 
     @property
     def sampling(self) -> str:
-        assert self.request.steps is not None
-        return f"{units.count(self.request.steps, 'step')}, guidance {self.request.guidance:g}"
+        request, spec = self.request, self.spec
+        assert request.steps is not None
+        guidance = [] if "guidance" in spec.fixed else [f"guidance {request.guidance:g}"]
+        chosen = [option.choices[request.options[option.name]].title.lower() for option in spec.options]
+        return ", ".join([units.count(request.steps, "step"), *guidance, *chosen])
 
 
 def plan(request: Request) -> Plan:

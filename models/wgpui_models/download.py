@@ -20,22 +20,34 @@ from wgpui_models.spec import ModelSpec
 ABANDONED_AFTER_S = 120
 
 
+def locate(spec: ModelSpec) -> dict[str, Path]:
+    """The folder of each part, which may not be complete. Never uses the network."""
+    if spec.folder is not None:
+        return {part: spec.folder / part for part in spec.parts}
+    paths = {}
+    for part, source in spec.sources.items():
+        path = hub.cached_folder(source.repo, source.path_of(folders.config_file(part)))
+        if path is None:
+            raise Refusal(f"{spec.title} is not downloaded yet: its {part} is missing.")
+        paths[part] = path
+    return paths
+
+
 def is_downloaded(spec: ModelSpec) -> bool:
     """Whether the model needs no download. Never uses the network."""
     if spec.repo is None:
         return True
-    folder = hub.cached_folder(spec.repo)
     try:
-        return folder is not None and bool(folders.check(folder))
+        return hub.cached_folder(spec.repo) is not None and bool(folders.check_parts(locate(spec)))
     except Refusal:
         return False
 
 
 def download_size(spec: ModelSpec) -> int:
     """The bytes still to fetch. Asks the hub, unless there are none."""
-    if spec.repo is None or is_downloaded(spec):
+    if is_downloaded(spec):
         return 0
-    return sum(_missing(spec.repo, hub.listing(spec.repo)).values())
+    return sum(size for listing in _listings(spec) for size in _missing(spec, listing).values())
 
 
 def download(
@@ -46,10 +58,10 @@ def download(
     """Fetch the files that are missing, calling `progress("download", bytes done, bytes in all)`."""
     if spec.repo is None or is_downloaded(spec):
         return
-    listing = hub.listing(spec.repo)
-    missing = _missing(spec.repo, listing)
-    total = sum(listing.files.values())
-    done = total - sum(missing.values())
+    listings = _listings(spec)
+    missing = {listing.repo: _missing(spec, listing) for listing in listings}
+    total = sum(size for listing in listings for size in hub.needed_files(listing, spec).values())
+    done = total - sum(size for files in missing.values() for size in files.values())
 
     def report(of_this_file: int) -> None:
         if cancelled and cancelled():
@@ -66,16 +78,20 @@ def download(
             report(int(self.n))
 
     with hub.explained(spec.repo), _without_xet():
-        _clear_partial_files(spec.repo)
+        for repo in missing:
+            _clear_partial_files(repo)
         _check_space(spec, total - done)
         report(0)
-        folder = hub.fetch_configs(spec.repo, listing)
-        folders.read_configs(folder, folders.read_index(folder))
-        for name, size in missing.items():
-            huggingface_hub.hf_hub_download(spec.repo, name, revision=folder.name, tqdm_class=Reporter)
-            done += size
-            report(0)
-    folders.check(folder)
+        found = folders.Pipeline(hub.fetch_configs(listings[0]))
+        found.configs(part for part in spec.parts if part not in spec.borrowed)
+        for repo, files in missing.items():
+            with hub.explained(repo):
+                revision = found.folder.name if repo == spec.repo else None
+                for name, size in files.items():
+                    huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=Reporter)
+                    done += size
+                    report(0)
+    folders.check_parts(locate(spec))
 
 
 @contextmanager
@@ -88,11 +104,17 @@ def _without_xet() -> Iterator[None]:
         constants.HF_HUB_DISABLE_XET = before
 
 
-def _missing(repo: str, listing: hub.Listing) -> dict[str, int]:
+def _listings(spec: ModelSpec) -> list[hub.Listing]:
+    """The model's own repository comes first."""
+    repos = dict.fromkeys([spec.repo, *(source.repo for source in spec.borrowed.values())])
+    return [hub.listing(repo) for repo in repos if repo]
+
+
+def _missing(spec: ModelSpec, listing: hub.Listing) -> dict[str, int]:
     return {
         name: size
-        for name, size in listing.files.items()
-        if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=listing.commit), str)
+        for name, size in hub.needed_files(listing, spec).items()
+        if not isinstance(huggingface_hub.try_to_load_from_cache(listing.repo, name, revision=listing.commit), str)
     }
 
 

@@ -1,8 +1,11 @@
 """Read and check a diffusers pipeline folder without loading any weights or running any of its code."""
 
+import importlib.util
 import json
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 from wgpui_models.errors import Refusal
 
 INDEX = "model_index.json"
-WEIGHT_FILES = {"diffusers": "diffusion_pytorch_model.safetensors", "transformers": "model.safetensors"}
+DIFFUSERS_HINT = "A diffusers repository's name often ends in -Diffusers."
+VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
 PICKLES = {".bin", ".ckpt", ".pt", ".pth"}
 MAX_CONFIG_BYTES = 16 * 2**20
 
@@ -37,73 +41,110 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_index(folder: Path) -> dict[str, Any]:
-    if not (folder / INDEX).exists():
-        nearby = [*folder.glob(f"*/{INDEX}"), *folder.glob(f"snapshots/*/{INDEX}"), *folder.glob(f"../{INDEX}")]
-        hint = (
-            f"Did you mean {nearby[0].parent.resolve()}?"
-            if nearby
-            else "Wan's diffusers repositories are those whose names end in -Diffusers."
-        )
-        raise Refusal(f"{folder} has no {INDEX}, so it is not a diffusers pipeline folder. {hint}")
-    return read_json(folder / INDEX)
+def has_weights(part: str) -> bool:
+    return not any(kind in part for kind in ("tokenizer", "scheduler", "processor"))
 
 
-def components(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """The library and class of each component that the pipeline has."""
-    found = {}
-    for name, entry in index.items():
-        if name.startswith("_") or not isinstance(entry, list) or not any(entry):
-            continue
-        if not (name.isidentifier() and len(entry) == 2 and all(isinstance(part, str) for part in entry)):
-            raise Refusal(f"The entry {name!r} of {INDEX} is not a [library, class] pair.")
-        if entry[0] not in WEIGHT_FILES:
-            raise Refusal(f"This model's {name} needs custom code ({entry[0]}.{entry[1]}), which wgpui never runs.")
-        found[name] = (entry[0], entry[1])
-    return found
+def config_file(part: str) -> str:
+    if has_weights(part):
+        return "config.json"
+    kind = next(kind for kind in ("tokenizer", "scheduler", "processor") if kind in part)
+    return "preprocessor_config.json" if kind == "processor" else f"{kind}_config.json"
 
 
-def has_weights(component: str) -> bool:
-    return not any(kind in component for kind in ("tokenizer", "scheduler", "processor"))
+def weight_file(part: str) -> str:
+    """The encoders are transformers' models, and the rest diffusers'."""
+    return "model.safetensors" if "encoder" in part else "diffusion_pytorch_model.safetensors"
 
 
-def read_configs(folder: Path, index: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The configuration of each component that has weights."""
-    configs = {name: read_json(folder / name / "config.json") for name in components(index) if has_weights(name)}
-    for name, config in configs.items():
-        if config.get("auto_map"):
-            raise Refusal(f"This model's {name} needs custom code (auto_map), which wgpui never runs.")
-        if config.get("quantization_config"):
-            raise Refusal(f"This model's {name} is quantised, which wgpui cannot load. Use the unquantised model.")
-    return configs
+class Pipeline:
+    """A folder's index and configurations. `name` is what its publisher or its user called it."""
+
+    def __init__(self, folder: Path, name: str = "") -> None:
+        if not (folder / INDEX).exists():
+            nearby = [*folder.glob(f"*/{INDEX}"), *folder.glob(f"snapshots/*/{INDEX}"), *folder.glob(f"../{INDEX}")]
+            hint = f"Did you mean {nearby[0].parent.resolve()}?" if nearby else DIFFUSERS_HINT
+            raise Refusal(f"{folder} has no {INDEX}, so it is not a diffusers pipeline folder. {hint}")
+        self.folder, self.name, self.index = folder, name, read_json(folder / INDEX)
+        self.class_name = self.index.get("_class_name")
+
+    def class_of(self, part: str) -> str | None:
+        entry = self.index.get(part)
+        if not isinstance(entry, list) or not any(entry):
+            return None
+        if not (len(entry) == 2 and all(isinstance(word, str) for word in entry)):
+            raise Refusal(f"The entry {part!r} of {INDEX} is not a [library, class] pair.")
+        if not _is_library(entry[0]):
+            raise Refusal(f"This model's {part} needs custom code ({entry[0]}.{entry[1]}), which wgpui never runs.")
+        return entry[1]
+
+    def has(self, part: str) -> bool:
+        """A part that is no argument of the pipeline, such as an upsampler, has a subfolder and no entry."""
+        if part in self.index:
+            return self.class_of(part) is not None
+        return has_weights(part) and (self.folder / part / "config.json").exists()
+
+    def config(self, part: str) -> dict[str, Any]:
+        self._require(part)
+        return read_config(part, self.folder / part)
+
+    def configs(self, parts: Iterable[str]) -> dict[str, dict[str, Any]]:
+        """Of those that have weights."""
+        return {part: self.config(part) for part in map(self._require, parts) if has_weights(part)}
+
+    def _require(self, part: str) -> str:
+        if not self.has(part):
+            raise Refusal(f"This model's {INDEX} names no {part}.")
+        return part
 
 
-def check(folder: Path) -> dict[str, Weights]:
-    """Refuse a folder with a file missing or cut short. Gives the size of each component that has weights."""
-    index = read_index(folder)
-    read_configs(folder, index)
+@cache
+def _is_library(name: str) -> bool:
+    """An index names a class that diffusers keeps beside a pipeline by that subpackage, such as ltx2."""
+    if name in ("diffusers", "transformers"):
+        return True
+    diffusers = importlib.util.find_spec("diffusers")  # which does not import it
+    assert diffusers and diffusers.origin
+    return name.isidentifier() and (Path(diffusers.origin).parent / "pipelines" / name / "__init__.py").exists()
+
+
+def read_config(part: str, path: Path) -> dict[str, Any]:
+    config = read_json(path / config_file(part))
+    if has_weights(part) and config.get("auto_map"):
+        raise Refusal(f"This model's {part} needs custom code (auto_map), which wgpui never runs.")
+    if config.get("quantization_config"):
+        raise Refusal(f"This model's {part} is quantised, which wgpui cannot load. Use the unquantised model.")
+    return config
+
+
+def check(folder: Path, parts: Iterable[str]) -> dict[str, Weights]:
+    return check_parts({part: folder / part for part in parts})
+
+
+def check_parts(paths: Mapping[str, Path]) -> dict[str, Weights]:
+    """Refuse a part with a file missing or cut short. Gives the size of each that has weights."""
     weights = {}
-    for name, (library, _) in components(index).items():
-        part = folder / name
-        if has_weights(name):
-            weights[name] = _measure(_weight_files(part, WEIGHT_FILES[library]))
-        elif "tokenizer" in name:
-            read_json(part / "tokenizer_config.json")
-            if not any((part / file).exists() for file in ("tokenizer.json", "spiece.model", "vocab.json")):
-                raise Refusal(f"{part / 'tokenizer.json'} is missing. Copy or download the model again.")
-        else:
-            read_json(part / ("scheduler_config.json" if "scheduler" in name else "preprocessor_config.json"))
+    for part, path in paths.items():
+        read_config(part, path)
+        if has_weights(part):
+            weights[part] = _measure(_weight_files(path, weight_file(part)))
+        elif "tokenizer" in part and not any((path / file).exists() for file in VOCABULARIES):
+            raise Refusal(f"{path / VOCABULARIES[0]} is missing. Copy or download the model again.")
     return weights
+
+
+def shards_in(shard_index: Path) -> list[str]:
+    weight_map = read_json(shard_index).get("weight_map")
+    shards = sorted({str(shard) for shard in weight_map.values()}) if isinstance(weight_map, dict) else []
+    if not shards or any(Path(shard).name != shard or not shard.endswith(".safetensors") for shard in shards):
+        raise Refusal(f"{shard_index} must list safetensors files of its own folder.")
+    return shards
 
 
 def _weight_files(part: Path, file_name: str) -> list[Path]:
     shard_index = part / f"{file_name}.index.json"
     if shard_index.exists():
-        weight_map = read_json(shard_index).get("weight_map")
-        shards = sorted({str(shard) for shard in weight_map.values()}) if isinstance(weight_map, dict) else []
-        if not shards or any(Path(shard).name != shard or not shard.endswith(".safetensors") for shard in shards):
-            raise Refusal(f"{shard_index} must list safetensors files of its own folder.")
-        return [part / shard for shard in shards]
+        return [part / shard for shard in shards_in(shard_index)]
     if not (part / file_name).exists():
         if any(file.suffix in PICKLES for file in part.iterdir()):
             raise Refusal(f"{part} has only pickled weights, which can run code when loaded. wgpui needs safetensors.")

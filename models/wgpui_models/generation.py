@@ -1,4 +1,4 @@
-"""Run a loaded model from a prompt to frames, with progress, cancelling and checks on what comes out."""
+"""Run a loaded model from a prompt to frames and sound, with progress, cancelling and checks on what comes out."""
 
 import gc
 import time
@@ -12,13 +12,15 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from wgpui_models import placement
+from wgpui_models import placement, sound
 from wgpui_models.errors import Cancelled, GenerationFailed, Refusal
-from wgpui_models.families import Job
+from wgpui_models.families import Job, Latents
 from wgpui_models.loading import LoadedModel, Progress, job_of
 from wgpui_models.request import Request, settle
+from wgpui_models.routing.binding import watch
+from wgpui_models.sound import Sound
 
-STAGES = ("text", "image", "denoise", "decode")  # in order; "image" only with a start image
+STEP_TITLES = {"denoise": "Denoising step", "refine": "Refining step"}
 BLACK_LEVEL = 3  # of 255
 
 
@@ -31,6 +33,7 @@ class Clip:
     peak_vram: dict[str, int]  # bytes allocated, weights included, by stage; empty on the CPU
     notes: list[str]
     request: Request  # as settled
+    sound: Sound | None = None  # as long as the frames
 
 
 def generate(
@@ -40,12 +43,15 @@ def generate(
     progress: Progress | None = None,
     cancelled: Callable[[], bool] | None = None,
 ) -> Clip:
-    """Make the video. `progress(stage, done, total)` is called as each stage starts and as it advances."""
+    """Make the video. `progress(stage, done, total)` is called as each stage starts and as it advances.
+
+    The stages are text, image, denoise, upsample, refine, decode and sound, less those that the job does not have.
+    """
     if request.image and image is None:
         raise Refusal(f"The start image {request.image} was named but not opened.")
     settled = settle(request, image.size if image else None, loaded.spec)
     job = job_of(settled.request)
-    run = _Run(loaded, progress, cancelled)
+    run = _Run(loaded, job, progress, cancelled)
     if replace(settled.request, model=request.model) != request:  # else the caller settled it, and has these notes
         run.notes += settled.notes
     if image is None and loaded.spec.start_image == "required":  # a synthetic model, which is run for its timings
@@ -55,8 +61,9 @@ def generate(
 
     loaded.fit(job)
     with run.running():
-        latents = run.denoise(job, image)
-        frames = run.decode(latents)
+        latents = run.denoise(image)
+        frames = run.decode(latents.video)
+        track = None if latents.sound is None else run.decode_sound(latents.sound)
     if frames.shape != (job.frames, job.height, job.width, 3):
         count, height, width, _ = frames.shape
         raise GenerationFailed(
@@ -65,32 +72,36 @@ def generate(
         )
     if frames.max() <= BLACK_LEVEL:
         raise GenerationFailed("Every frame came out black. The model's weights may be damaged.")
-    return Clip(frames, loaded.spec.fps, latents, run.stage_seconds, run.peak_vram, run.notes, settled.request)
+    fps = loaded.spec.fps
+    track = track and sound.finished(track, job.frames / fps)
+    return Clip(frames, fps, latents.video, run.stage_seconds, run.peak_vram, run.notes, settled.request, track)
 
 
 def decode(
     loaded: LoadedModel,
-    latents: Tensor,
+    clip: Clip,
     progress: Progress | None = None,
     cancelled: Callable[[], bool] | None = None,
 ) -> np.ndarray:
     """A clip's latents to uint8 frames [T, H, W, 3]."""
-    run = _Run(loaded, progress, cancelled)
+    run = _Run(loaded, job_of(clip.request), progress, cancelled)
     with run.running():
-        return run.decode(latents)
+        return run.decode(clip.latents)
 
 
 class _Run:
     """The stages of one job: their clock, memory, progress and retries."""
 
-    def __init__(self, loaded: LoadedModel, progress: Progress | None, cancelled: Callable[[], bool] | None) -> None:
+    def __init__(
+        self, loaded: LoadedModel, job: Job, progress: Progress | None, cancelled: Callable[[], bool] | None
+    ) -> None:
         self.loaded, self.pipe, self.family = loaded, loaded.pipe, loaded.family
-        self.progress, self.cancelled = progress, cancelled
+        self.job, self.progress, self.cancelled = job, progress, cancelled
         self.stage_seconds: dict[str, float] = {}
         self.peak_vram: dict[str, int] = {}
         self.notes: list[str] = []
         self.stage: str | None = None
-        self.stage_started = 0.0
+        self.stage_started, self.stage_total = 0.0, 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -99,10 +110,10 @@ class _Run:
                 yield
             self._end_stage()
         finally:
-            self.pipe.vae.disable_tiling()
-            self.family.reset(self.pipe)
+            self.loaded.clean_up()
 
-    def denoise(self, job: Job, image: Image.Image | None) -> Tensor:
+    def denoise(self, image: Image.Image | None) -> Latents:
+        job = self.job
         self._note_truncation(job)
         while (latents := self._unless_out_of_memory(lambda: self._denoise_once(job, image))) is None:
             if self.stage == "image" and not self.pipe.vae.use_tiling:
@@ -117,19 +128,16 @@ class _Run:
                     f"{self.stage} stage. Ask for a smaller size or fewer frames."
                 )
             placement.end_turn(self.loaded.modules())
-        self.pipe.vae.disable_tiling()
+        self.loaded.stop_tiling()
         return latents
 
     def decode(self, latents: Tensor) -> np.ndarray:
         try:
             frames = self._unless_out_of_memory(lambda: self._decode_once(latents))
             if frames is None:
-                self.pipe.vae.enable_tiling()
+                self.family.start_tiling(self.pipe, self.job)
                 self.notes.append("The decode ran out of GPU memory, so the same latents were decoded in tiles.")
-                frames = self._unless_out_of_memory(lambda: self._decode_once(latents))
-            while frames is None and (leaner := self.loaded.placement.leaner()) is not None:
-                self.loaded.place(leaner)
-                frames = self._unless_out_of_memory(lambda: self._decode_once(latents))
+                frames = self._with_room(lambda: self._decode_once(latents))
             if frames is None:
                 raise GenerationFailed(
                     "The decode ran out of memory even in tiles. Ask for a smaller or shorter video."
@@ -139,50 +147,75 @@ class _Run:
             failure.latents = latents
             raise
 
-    def _denoise_once(self, job: Job, image: Image.Image | None) -> Tensor:
-        self._begin("text", 1)
+    def decode_sound(self, latents: Tensor) -> Sound:
+        self.begin("sound", 1)
+        track = self._with_room(lambda: self.family.decode_sound(self.pipe, latents.to(self.loaded.device)))
+        if track is None:
+            raise GenerationFailed("Decoding the sound ran out of memory. Ask for a shorter video.")
+        self.require_finite("Decoding the sound", torch.from_numpy(track.samples))
+        self._advance(1)
+        return track
+
+    def after_step(self, pipe: Any, step: int, timestep: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        # The step's one wait for the GPU, which also keeps the progress true.
+        title = STEP_TITLES.get(self.stage or "", "Step")
+        self.require_finite(f"{title} {step + 1} of {self.stage_total}", tensors["latents"])
+        self._advance(step + 1)
+        return {}
+
+    def _denoise_once(self, job: Job, image: Image.Image | None) -> Latents:
+        self.begin("text", 1)
         text = self.family.encode_text(self.pipe, job, self.loaded.device)
-        self._require_finite("The text encoder", *text.values())
-        self._advance(1, 1)
+        self.require_finite("The text encoder", *text.values())
+        self._advance(1)
 
         def before_denoiser(_module: Any, _args: Any, arguments: dict[str, Any]) -> None:
             if self.stage == "image":
-                self._require_finite("Encoding the start image", *filter(torch.is_tensor, arguments.values()))
-                self._advance(1, 1)
+                self.require_finite("Encoding the start image", *filter(torch.is_tensor, arguments.values()))
+                self._advance(1)
                 placement.end_turn(self.loaded.modules("vae"))
-                self._begin("denoise", job.steps)
+                self.begin("denoise", job.steps)
             self._check_cancelled()
-
-        def after_step(_pipe: Any, step: int, _timestep: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-            # The step's one wait for the GPU, which also keeps the progress true.
-            self._require_finite(f"Denoising step {step + 1} of {job.steps}", tensors["latents"])
-            self._advance(step + 1, job.steps)
-            return {}
 
         with ExitStack() as hooks:
             for denoiser in self.loaded.modules("denoiser").values():
                 hooks.enter_context(denoiser.register_forward_pre_hook(before_denoiser, with_kwargs=True))
-            hooks.enter_context(self.pipe.vae.encoder.register_forward_pre_hook(lambda *_: self._check_cancelled()))
-            self._begin(*(("denoise", job.steps) if image is None else ("image", 1)))
-            return self.family.denoise(self.pipe, job, text, image, after_step).cpu()
+            if image is not None:
+                hooks.enter_context(self.pipe.vae.encoder.register_forward_pre_hook(lambda *_: self._check_cancelled()))
+            self.begin(*(("denoise", job.steps) if image is None else ("image", 1)))
+            latents = self.family.denoise(self.pipe, job, text, image, self)
+        if latents.sound is not None:
+            self.require_finite("Denoising the sound", latents.sound)
+        return Latents(latents.video.cpu(), None if latents.sound is None else latents.sound.cpu())
 
     def _decode_once(self, latents: Tensor) -> np.ndarray:
-        total = self.family.decoder_calls(self.pipe, latents)
-        extremes: list[Tensor] = []  # taken before the VAE's clamp, which hides an infinity
+        meter, done = self.family.decode_meter(self.pipe, self.job, latents), 0.0
+        extremes: list[Tensor] = []  # taken before a VAE's clamp, which hides an infinity
 
-        def after_decoder(_module: Any, _args: Any, output: Tensor) -> None:
-            extremes.append(output.abs().amax())
-            self._advance(len(extremes), total)
+        def after_piece(output: Tensor) -> None:
+            nonlocal done
+            if output.numel():  # a streamed decoder may be holding its first frames back
+                extremes.extend(output.aminmax())
+            done += meter.share(output)
+            self._advance(min(round(done), meter.total))
 
-        self._begin("decode", total)
-        with self.pipe.vae.decoder.register_forward_hook(after_decoder):
-            video = self.family.decode(self.pipe, latents.to(self.loaded.device))[0]
-        self._require_finite("The decode", torch.stack(extremes))
+        self.begin("decode", meter.total)
+        with watch(meter.module, after_piece):
+            video = self.family.decode(self.pipe, self.job, latents.to(self.loaded.device))[0]
+        self.require_finite("The decode", torch.stack([*extremes, *video.aminmax()]))
         frames = torch.empty((*video.shape[1:], 3), dtype=torch.uint8)
         for start in range(0, len(frames), 16):  # in pieces: the whole clip in fp32 can outweigh the decode itself
             piece = video[:, start : start + 16].permute(1, 2, 3, 0).float()
-            frames[start : start + 16] = piece.mul(127.5).add_(127.5).round_().to(torch.uint8)
+            frames[start : start + 16] = piece.mul(127.5).add_(127.5).round_().clamp_(0, 255).to(torch.uint8)
+        if round(done) < meter.total:
+            self._advance(meter.total)
         return frames.numpy()
+
+    def _with_room(self, attempt: Callable[[], Any]) -> Any:
+        """Takes weights off the GPU until the attempt fits. None if it never does."""
+        while (result := self._unless_out_of_memory(attempt)) is None and (leaner := self.loaded.placement.leaner()):
+            self.loaded.place(leaner)
+        return result
 
     def _unless_out_of_memory(self, attempt: Callable[[], Any]) -> Any:
         try:
@@ -201,7 +234,7 @@ class _Run:
             if tokens > limit:
                 self.notes.append(f"The {label} was cut short: it has {tokens:,} tokens, and the model reads {limit}.")
 
-    def _require_finite(self, source: str, *tensors: Tensor) -> None:
+    def require_finite(self, source: str, *tensors: Tensor) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):
             overflow = " This GPU has no bf16, and fp16 can overflow." if self.loaded.dtype is torch.float16 else ""
             raise GenerationFailed(
@@ -213,17 +246,17 @@ class _Run:
         if self.cancelled and self.cancelled():
             raise Cancelled
 
-    def _advance(self, done: int, total: int) -> None:
+    def _advance(self, done: int) -> None:
         if self.progress and self.stage:
-            self.progress(self.stage, done, total)
+            self.progress(self.stage, done, self.stage_total)
         self._check_cancelled()
 
-    def _begin(self, stage: str, total: int) -> None:
+    def begin(self, stage: str, total: int) -> None:
         self._end_stage()
         if self.loaded.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.loaded.device)
-        self.stage, self.stage_started = stage, time.perf_counter()
-        self._advance(0, total)
+        self.stage, self.stage_started, self.stage_total = stage, time.perf_counter(), total
+        self._advance(0)
 
     def _end_stage(self) -> None:
         """Every stage ends by reading a result from the GPU, so the clock needs no further wait."""

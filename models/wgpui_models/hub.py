@@ -1,6 +1,7 @@
 """Talk to the Hugging Face hub through its standard cache, and put its errors in the user's terms."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,16 +12,25 @@ from huggingface_hub import constants, errors
 
 from wgpui_models import folders
 from wgpui_models.errors import Cancelled, Refusal
+from wgpui_models.spec import ModelSpec, Source
 
 TIMEOUT_S = 15
-SMALL_FILE_SUFFIXES = {".json", ".model", ".txt"}
+SMALL_FILE_SUFFIXES = (".json", ".model", ".txt")
 
 
 @dataclass(frozen=True)
 class Listing:
-    files: dict[str, int]  # bytes of each file that loading needs, weights last
+    repo: str
+    sizes: dict[str, int]  # bytes of every file
     licence: str | None
     commit: str | None
+
+
+def how_to_gain_access(repo: str) -> str:
+    return (
+        f"{repo} is gated. Sign in at {constants.ENDPOINT}/{repo} and accept its terms. Then make a read token at "
+        f"{constants.ENDPOINT}/settings/tokens, and give it to `hf auth login`, or set HF_TOKEN before starting wgpui."
+    )
 
 
 @contextmanager
@@ -30,9 +40,7 @@ def explained(repo: str) -> Iterator[None]:
     except (Refusal, Cancelled):
         raise
     except errors.GatedRepoError:
-        raise Refusal(
-            f"{repo} is gated. Accept its terms at {constants.ENDPOINT}/{repo}, then sign in with `hf auth login`."
-        ) from None
+        raise Refusal(how_to_gain_access(repo)) from None
     except errors.RepositoryNotFoundError:
         raise Refusal(
             f"There is no folder and no hub repository named {repo}. If it is private, sign in with `hf auth login`."
@@ -55,36 +63,53 @@ def listing(repo: str) -> Listing:
     with explained(repo):
         info = huggingface_hub.HfApi().model_info(repo, files_metadata=True, timeout=TIMEOUT_S)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    if folders.INDEX not in sizes:
-        raise Refusal(
-            f"{repo} has no {folders.INDEX}, so it is not a diffusers pipeline. "
-            "Wan's diffusers repositories are those whose names end in -Diffusers."
-        )
-    needed = sorted(filter(_is_needed, sizes), key=lambda name: (name.endswith(".safetensors"), name))
     card = info.card_data.to_dict() if info.card_data else {}
-    return Listing({name: sizes[name] for name in needed}, card.get("license_name") or card.get("license"), info.sha)
+    return Listing(repo, sizes, card.get("license_name") or card.get("license"), info.sha)
 
 
-def cached_folder(repo: str) -> Path | None:
-    """The repository's folder in the cache, which may not be complete."""
-    index = huggingface_hub.try_to_load_from_cache(repo, folders.INDEX)
-    return Path(index).parent if isinstance(index, str) else None
+def cached_folder(repo: str, holding: str = folders.INDEX) -> Path | None:
+    """The folder in the cache that holds this file. It may not be complete."""
+    file = huggingface_hub.try_to_load_from_cache(repo, holding)
+    return Path(file).parent if isinstance(file, str) else None
 
 
-def fetch_configs(repo: str, files: Listing) -> Path:
+def fetch_configs(files: Listing) -> Path:
     """Download the few kilobytes that describe the pipeline."""
-    with explained(repo):
-        for name in files.files:
-            if name.endswith("/config.json"):
-                huggingface_hub.hf_hub_download(repo, name)
-        return Path(huggingface_hub.hf_hub_download(repo, folders.INDEX)).parent
+    if folders.INDEX not in files.sizes:
+        raise Refusal(
+            f"{files.repo} has no {folders.INDEX}, so it is not a diffusers pipeline. {folders.DIFFUSERS_HINT}"
+        )
+    with explained(files.repo):
+        for name in files.sizes:
+            if name.count("/") == 1 and name.endswith(("/config.json", "/scheduler_config.json")):
+                huggingface_hub.hf_hub_download(files.repo, name)
+        return Path(huggingface_hub.hf_hub_download(files.repo, folders.INDEX)).parent
 
 
-def _is_needed(name: str) -> bool:
-    path = PurePosixPath(name)
-    if len(path.parts) != 2:
-        return name == folders.INDEX
-    if path.suffix == ".safetensors":
-        # A further suffix marks a variant, such as model.fp16.safetensors: a second copy of the same weights.
-        return len(path.suffixes) == 1 and path.name.startswith(("diffusion_pytorch_model", "model"))
-    return path.suffix in SMALL_FILE_SUFFIXES
+def needed_files(files: Listing, spec: ModelSpec) -> dict[str, int]:
+    """The bytes of each file of this repository that loading the model needs, weights last."""
+    here = {part: source for part, source in spec.sources.items() if source.repo == files.repo}
+    needed = [source.path_of(name) for part, source in here.items() for name in _files_of(files, part, source)]
+    if files.repo == spec.repo and folders.INDEX in files.sizes:
+        needed.append(folders.INDEX)
+    return {name: files.sizes[name] for name in sorted(needed, key=lambda name: (name.endswith(".safetensors"), name))}
+
+
+def _files_of(files: Listing, part: str, source: Source) -> list[str]:
+    """Repositories hold further copies of their weights: under the other library's name, as a variant such as
+    model.fp16.safetensors, both whole and in shards, or in two sets of shards."""
+    paths = [path for path in map(PurePosixPath, files.sizes) if path.parent == PurePosixPath(source.subfolder)]
+    if not paths:
+        raise Refusal(f"{files.repo} no longer has the {part} that wgpui expects there.")
+    names, whole = {path.name for path in paths} - {folders.INDEX}, folders.weight_file(part)
+    small = [name for name in names if name.endswith(SMALL_FILE_SUFFIXES) and ".safetensors" not in name]
+    shard_index = f"{whole}.index.json"
+    if shard_index not in names:
+        return [*small, *names & {whole}]
+    pattern = re.compile(whole.removesuffix(".safetensors") + r"-\d+-of-(\d+)\.safetensors")
+    counts = {name: shard[1] for name in names if (shard := pattern.fullmatch(name))}
+    if len(set(counts.values())) == 1:
+        return [*small, shard_index, *counts]
+    with explained(files.repo):
+        listed = folders.shards_in(Path(huggingface_hub.hf_hub_download(files.repo, source.path_of(shard_index))))
+    return [*small, shard_index, *names.intersection(listed)]

@@ -16,12 +16,12 @@ from torch import nn
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from wgpui_models import folders, hub, placement, synthetic
-from wgpui_models.download import is_downloaded
+from wgpui_models.download import is_downloaded, locate
 from wgpui_models.errors import Refusal
 from wgpui_models.families import Component, Family, Job, family_of
 from wgpui_models.placement import Footprint, Placement, Role
 from wgpui_models.request import Request
-from wgpui_models.routing import route
+from wgpui_models.routing import RouteReport, route
 from wgpui_models.spec import ModelSpec
 
 Progress = Callable[[str, int, int], None]
@@ -66,6 +66,16 @@ class LoadedModel:
             if (leaner := wanted.leaner()) is None:
                 raise
             self.place(leaner)
+
+    def clean_up(self) -> None:
+        """Undo a job's tiling, and drop what it left behind if it was interrupted."""
+        self.stop_tiling()
+        self.family.reset(self.pipe)
+
+    def stop_tiling(self) -> None:
+        for module in self.modules("vae").values():
+            if getattr(module, "use_tiling", False):
+                module.disable_tiling()  # type: ignore[operator]
 
     def fit(self, job: Job) -> None:
         """Change the placement if a job of this size, in the VRAM that is free now, calls for another."""
@@ -122,10 +132,23 @@ def load(
         for done, name in enumerate(weight_bytes, start=1):
             parts[name] = source.module(name, family.COMPONENTS[name], dtypes[name], homes[name]).requires_grad_(False)
             report("load", done, len(weight_bytes))
-        pipe = family.assemble(replace(spec, settings=source.settings), parts, dtype)
-    loaded = LoadedModel(spec, pipe, device, dtype, where, weight_bytes, route(pipe), pinned=pin is not None)
+        pipe = family_of(replace(spec, settings=source.settings)).assemble(parts, dtype)
+    pipe.set_progress_bar_config(disable=True)
+    loaded = LoadedModel(spec, pipe, device, dtype, where, weight_bytes, pinned=pin is not None)
+    loaded.routing = _route(loaded)
     loaded.place(where)
     return loaded
+
+
+def _route(loaded: LoadedModel) -> RouteReport:
+    """The pipeline, and the models that it does not count among its components, such as a second decoder."""
+    report = route(loaded.pipe)
+    for name, module in loaded.modules().items():
+        if name not in loaded.pipe.components:
+            own, class_name = route(module), type(module).__name__
+            report.routed += [name for _ in own.routed]
+            report.left_stock |= {part.replace(class_name, name, 1): why for part, why in own.left_stock.items()}
+    return report
 
 
 def _dtype_for(device: torch.device) -> torch.dtype:
@@ -140,7 +163,7 @@ def _footprint(spec: ModelSpec, weight_bytes: Mapping[str, int], job: Job) -> Fo
     def sizes(role: Role) -> tuple[int, ...]:
         return tuple(size for name, size in weight_bytes.items() if family.COMPONENTS[name].role == role)
 
-    return Footprint(sum(sizes("encoder")), sizes("denoiser"), sum(sizes("vae")), *family.working_bytes(spec, job))
+    return Footprint(sum(sizes("encoder")), sizes("denoiser"), sum(sizes("vae")), *family.working_bytes(job))
 
 
 def _check_host_memory(spec: ModelSpec, needed: int) -> None:
@@ -173,7 +196,8 @@ class _Synthetic:
         components = family_of(spec).COMPONENTS
         self.device, self.settings = device, spec.settings
         self.skeletons = {
-            name: synthetic.skeleton(components[name].model_class, config) for name, config in spec.architecture.items()
+            name: synthetic.skeleton(components[name].class_for(config), config)
+            for name, config in spec.architecture.items()
         }
         self.parameters = {name: sum(p.numel() for p in model.parameters()) for name, model in self.skeletons.items()}
 
@@ -192,13 +216,9 @@ class _Folder:
         folder = hub.cached_folder(spec.repo) if spec.repo and is_downloaded(spec) else spec.folder
         if folder is None:
             raise Refusal(f"{spec.title} is not downloaded yet.")
-        self.folder: Path = folder
-        self.weights = folders.check(folder)
-        index = folders.read_index(folder)
-        self.classes = folders.components(index)
-        self.settings = {name: index.get(name, value) for name, value in spec.settings.items()}
-        if unknown := self.weights.keys() - family_of(spec).COMPONENTS.keys():
-            raise Refusal(f"{folder} has parts that wgpui does not know: {', '.join(sorted(unknown))}.")
+        self.pipeline, self.paths = folders.Pipeline(folder), locate(spec)
+        self.weights = folders.check_parts(self.paths)
+        self.settings = {name: self.pipeline.index.get(name, value) for name, value in spec.settings.items()}
         self.parameters = {name: weights.parameters for name, weights in self.weights.items()}
 
     def is_mapped(self, name: str, dtype: torch.dtype) -> bool:
@@ -207,7 +227,7 @@ class _Folder:
 
     def small_parts(self) -> dict[str, Any]:
         parts = {}
-        for name in self.classes.keys() - self.weights.keys():
+        for name in self.paths.keys() - self.weights.keys():
             with self._reading(name) as path:
                 if "scheduler" in name:
                     parts[name] = self._scheduler_class(name).from_pretrained(path)
@@ -218,7 +238,7 @@ class _Folder:
 
     def module(self, name: str, component: Component, dtype: torch.dtype, home: torch.device) -> nn.Module:
         with self._reading(name) as path:
-            model, report = component.model_class.from_pretrained(
+            model, report = component.class_for(folders.read_config(name, path)).from_pretrained(
                 path,
                 dtype=dtype,
                 device_map=None if home == CPU else {"": home},
@@ -232,17 +252,18 @@ class _Folder:
         return model
 
     def _scheduler_class(self, name: str) -> Any:
-        found = getattr(diffusers.schedulers, self.classes[name][1], None)
+        class_name = self.pipeline.class_of(name)
+        found = getattr(diffusers.schedulers, class_name or "", None)
         if not (isinstance(found, type) and issubclass(found, diffusers.SchedulerMixin)):
-            raise ValueError(f"diffusers has no scheduler named {self.classes[name][1]}")
+            raise ValueError(f"diffusers has no scheduler named {class_name}")
         return found
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:
         try:
-            yield self.folder / name
+            yield self.paths[name]
         except torch.OutOfMemoryError:
             raise Refusal(f"The GPU ran out of memory while loading the {name}. Close other programs on it.") from None
         except Exception as error:  # tokenizers raises a bare Exception for a damaged file
             cause = textwrap.shorten(str(error), 300) or type(error).__name__
-            raise Refusal(f"{self.folder / name} cannot be loaded: {cause}") from error
+            raise Refusal(f"{self.paths[name]} cannot be loaded: {cause}") from error

@@ -11,10 +11,10 @@ from accelerate.hooks import CpuOffload, ModelHook, add_hook_to_module, remove_h
 from torch import nn
 from transformers import PreTrainedModel
 
-Role = Literal["encoder", "denoiser", "vae"]
+Role = Literal["encoder", "denoiser", "vae"]  # with the VAE go the upsampler, other decoders and the vocoder
 GIB = 2**30
 HEADROOM = GIB  # library workspaces and the allocator's fragments
-STREAMED_ENCODER = 5 * GIB // 2  # UMT5-XXL's embedding table, 2 GiB, is its largest layer
+STREAMED_ENCODER = 5 * GIB // 2  # an encoder's largest layer is its embedding table: 2 GiB in UMT5-XXL and Gemma
 
 
 class Placement(StrEnum):
@@ -82,7 +82,8 @@ def apply(
         if roles[name] == "encoder":
             accelerate.cpu_offload(module, device)
         elif roles[name] == "denoiser" and placement is Placement.STREAM_BLOCKS:
-            accelerate.cpu_offload(module, device, preload_module_classes=getattr(module, "_no_split_modules", None))
+            blocks = getattr(module, "_no_split_modules", None) or getattr(module, "_repeated_blocks", None)
+            accelerate.cpu_offload(module, device, preload_module_classes=blocks)
         else:
             taking_turns.append(module)
             add_hook_to_module(module, _TakeTurns(device, taking_turns))

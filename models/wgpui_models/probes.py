@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import wgpui_kernels as kernels
 from wgpui_models.families import Job
@@ -18,57 +19,69 @@ from wgpui_models.loading import LoadedModel, job_of
 from wgpui_models.request import Request, settle
 from wgpui_models.synthetic import noise
 
+NARROW = (torch.float16, torch.bfloat16)
+
 
 def denoiser_call(loaded: LoadedModel, request: Request) -> Callable[[], Tensor]:
     inputs = _denoiser_inputs(loaded, request)
-    return torch.no_grad()(lambda: loaded.pipe.transformer(**inputs, return_dict=False)[0])
+    return torch.no_grad()(lambda: _denoise(loaded, inputs))
 
 
 def decode_call(loaded: LoadedModel, request: Request, latent_frames: int | None = None) -> Callable[[], Tensor]:
     """`latent_frames` shortens the clip. Three meet every shape that a longer decode does."""
-    latents = _latents(loaded, request, latent_frames)
-    return torch.no_grad()(lambda: loaded.family.decode(loaded.pipe, latents))
+    job, family = fitted_job(loaded, request), loaded.family
+    latents = _latents(loaded, job, latent_frames)
+    return torch.no_grad()(lambda: family.decode(loaded.pipe, job, latents))
 
 
 def denoiser_truth(loaded: LoadedModel, request: Request) -> Tensor:
     """What `denoiser_call` gives when the stock model computes in fp32, on the same weights and inputs."""
-    inputs = {name: _widen(value) for name, value in _denoiser_inputs(loaded, request).items()}
+    inputs = tree_map_only(Tensor, _widen, _denoiser_inputs(loaded, request))
     with _stock_in_fp32():
-        return loaded.pipe.transformer(**inputs, return_dict=False)[0]
+        return _denoise(loaded, inputs)
 
 
 def decode_truth(loaded: LoadedModel, request: Request, latent_frames: int | None = None) -> Tensor:
     """What `decode_call` gives when the stock model computes in fp32."""
-    latents = _latents(loaded, request, latent_frames)
+    job = fitted_job(loaded, request)
+    latents = _latents(loaded, job, latent_frames)
     with _stock_in_fp32():
-        return loaded.family.decode(loaded.pipe, latents, torch.float32)
+        return loaded.family.decode(loaded.pipe, job, latents, torch.float32)
 
 
-def _fitted_job(loaded: LoadedModel, request: Request) -> Job:
+def fitted_job(loaded: LoadedModel, request: Request) -> Job:
+    """The probes' job, with the weights placed for its size."""
     image = "unused" if loaded.spec.start_image == "required" else None
-    job = job_of(settle(replace(request, prompt="unused", image=image), spec=loaded.spec).request)
+    job = job_of(settle(replace(request, prompt="unused", image=image, seed=0), spec=loaded.spec).request)
     loaded.fit(job)
     return job
 
 
-def _denoiser_inputs(loaded: LoadedModel, request: Request) -> dict[str, Tensor]:
-    inputs = loaded.family.denoiser_inputs(loaded.pipe, _fitted_job(loaded, request), bool(request.image))
-    return {name: tensor.to(loaded.device) for name, tensor in inputs.items()}
+def _denoise(loaded: LoadedModel, inputs: dict[str, Any]) -> Tensor:
+    """The video's velocity and the sound's come back as one vector."""
+    outputs = tree_leaves(loaded.pipe.transformer(**inputs, return_dict=False))
+    return outputs[0] if len(outputs) == 1 else torch.cat([output.flatten() for output in outputs])
 
 
-def _latents(loaded: LoadedModel, request: Request, latent_frames: int | None) -> Tensor:
-    shape = loaded.family.latent_shape(loaded.pipe, _fitted_job(loaded, request))
+def _denoiser_inputs(loaded: LoadedModel, request: Request) -> dict[str, Any]:
+    inputs = loaded.family.denoiser_inputs(loaded.pipe, fitted_job(loaded, request), bool(request.image))
+    return tree_map_only(Tensor, lambda tensor: tensor.to(loaded.device), inputs)
+
+
+def _latents(loaded: LoadedModel, job: Job, latent_frames: int | None) -> Tensor:
+    shape = loaded.family.latent_shape(loaded.pipe, job)
     return noise(4, *shape)[:, :, :latent_frames].contiguous().to(loaded.device)
 
 
 def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
+    return value.float() if isinstance(value, Tensor) and value.dtype in NARROW else value
 
 
 class _WidenWeights(TorchFunctionMode):
     """Widens each weight as it is used: the model is left alone, and no fp32 copy of it has to fit in memory.
 
-    Elementwise arithmetic needs no help, since it promotes to the activations' fp32.
+    Elementwise arithmetic needs no help, since it promotes to the activations' fp32. A cast down to 16 bits,
+    which a model makes to suit its weights, is skipped.
     """
 
     LAYERS = frozenset({"linear", "conv1d", "conv2d", "conv3d", "layer_norm", "rms_norm", "group_norm"})
@@ -77,7 +90,10 @@ class _WidenWeights(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__name__", None) in self.LAYERS:
             return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func is Tensor.to and args[0].dtype is torch.float32 and result.dtype in NARROW:
+            return args[0].to(result.device)
+        return result
 
 
 @contextmanager

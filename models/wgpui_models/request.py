@@ -3,16 +3,14 @@
 import math
 import re
 import secrets
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wgpui_models.catalog import CATALOG, STARTER, resolve
 from wgpui_models.errors import Refusal
-from wgpui_models.spec import ModelSpec
+from wgpui_models.spec import MAX_STEPS, ModelSpec
 
-MAX_SIDE = 4096
-MAX_FRAMES = 1025
-MAX_STEPS = 1000
 MAX_GUIDANCE = 50
 MAX_SEED = 2**63 - 1
 MAX_PROMPT_LENGTH = 20_000
@@ -34,6 +32,7 @@ class Request:
     steps: int | None = None
     guidance: float | None = None
     seed: int | None = None  # None or -1 draws one
+    options: Mapping[str, str] = field(default_factory=dict)  # values of the model's own options, by name
 
 
 @dataclass(frozen=True)
@@ -50,13 +49,15 @@ def settle(request: Request, image_size: tuple[int, int] | None = None, spec: Mo
     """
     spec = spec or resolve(request.model)
     notes: list[str] = []
+    options = _options(spec, request.options)
+    spec, request = spec.under(options), _without_fixed(spec, request, notes)
     _check_image(spec, bool(request.image or image_size))
     prompt = _text("prompt", request.prompt or "")
     if not (prompt or spec.synthetic or request.image or image_size):
         raise Refusal(f'The prompt is empty. Describe the video, such as "{spec.defaults.example_prompt}".')
     negative = spec.defaults.negative_prompt if request.negative_prompt is None else request.negative_prompt
     width, height = _size(spec, request, image_size, notes)
-    steps = spec.defaults.steps if request.steps is None else _whole("Steps", request.steps, 1, MAX_STEPS)
+    steps = spec.defaults.steps if request.steps is None else request.steps
     guidance = spec.defaults.guidance if request.guidance is None else request.guidance
     random_seed = request.seed in (None, RANDOM_SEED)
     settled = replace(
@@ -69,15 +70,42 @@ def settle(request: Request, image_size: tuple[int, int] | None = None, spec: Mo
         height=height,
         frames=_frames(spec, request, notes),
         seconds=None,
-        steps=steps,
+        steps=_whole("Steps", steps, spec.limits.min_steps, MAX_STEPS),
         guidance=float(_number("Guidance", guidance, 0, MAX_GUIDANCE)),
         seed=secrets.randbelow(2**32) if random_seed else _whole("The seed", request.seed, 0, MAX_SEED),
+        options=options,
     )
     if spec.words:
         notes += _vocabulary_notes(spec, settled)
     if spec.synthetic:
         notes.append("The weights are synthetic: timings and memory are real, and the video is noise.")
     return Settled(settled, notes)
+
+
+def _options(spec: ModelSpec, asked: Mapping[str, str]) -> dict[str, str]:
+    offered = {option.name: option for option in spec.options}
+    for name, value in asked.items():
+        if name not in offered:
+            able = [row.name for row in CATALOG.values() if row.offers(name)]
+            others = f" These have: {', '.join(able)}." if able else ""
+            raise Refusal(f"{spec.title} has no choice of {name}.{others}")
+        if str(value) not in offered[name].choices:
+            raise Refusal(f"{name.capitalize()} must be {' or '.join(offered[name].choices)}, not {value!r}.")
+    return {name: str(asked.get(name, option.default)) for name, option in offered.items()}
+
+
+def _without_fixed(spec: ModelSpec, request: Request, notes: list[str]) -> Request:
+    why = {
+        "steps": f"it takes the {spec.defaults.steps} steps that it was trained for",
+        "guidance": "it runs without guidance",
+        "negative_prompt": "it runs without guidance",
+    }
+    for name in sorted(spec.fixed):
+        if getattr(request, name) not in (None, getattr(spec.defaults, name)):
+            label = "step count" if name == "steps" else name.replace("_", " ")
+            notes.append(f"The {label} that you gave is not used. This model is distilled: {why[name]}.")
+    unset: dict[str, Any] = dict.fromkeys(spec.fixed)
+    return replace(request, **unset)
 
 
 def _check_image(spec: ModelSpec, has_image: bool) -> None:
@@ -114,15 +142,19 @@ def _nearest_multiple(value: float, multiple: int) -> int:
 
 
 def _size(spec: ModelSpec, request: Request, image_size: tuple[int, int] | None, notes: list[str]) -> tuple[int, int]:
+    multiple = spec.side_multiple
+    least, most = math.ceil(spec.limits.min_side / multiple) * multiple, spec.limits.max_side // multiple * multiple
+
     def on_grid(side: float) -> int:
-        return min(max(_nearest_multiple(side, spec.side_multiple), spec.side_multiple), MAX_SIDE)
+        return min(max(_nearest_multiple(side, multiple), least), most)
 
     def given(label: str, side: int | None) -> int | None:
         if side is None:
             return None
-        used = on_grid(_whole(label, side, 1, MAX_SIDE))
+        used = on_grid(_whole(label, side, 1, spec.limits.max_side))
         if used != side:
-            notes.append(f"{label} {side:g} becomes {used}: this model's sides are multiples of {spec.side_multiple}.")
+            rule = f"at least {least}" if side < spec.limits.min_side else f"multiples of {multiple}"
+            notes.append(f"{label} {side:g} becomes {used}: this model's sides are {rule}.")
         return used
 
     width, height = given("Width", request.width), given("Height", request.height)
@@ -138,21 +170,25 @@ def _size(spec: ModelSpec, request: Request, image_size: tuple[int, int] | None,
 
 
 def _frames(spec: ModelSpec, request: Request, notes: list[str]) -> int:
+    multiple, most = spec.frame_multiple, spec.limits.max_frames
+    least = math.ceil((spec.limits.min_frames - 1) / multiple) * multiple + 1
+
     def on_grid(frames: float) -> int:
-        return max(_nearest_multiple(frames - 1, spec.frame_multiple), 0) + 1
+        return max(_nearest_multiple(frames - 1, multiple) + 1, least)
 
     if request.seconds is not None:
         if request.frames is not None:
             raise Refusal("Give the length as frames or as seconds, not both.")
-        seconds = _number("Seconds", request.seconds, 0.01, MAX_FRAMES // spec.fps)
+        seconds = _number("Seconds", request.seconds, 0.01, most // spec.fps)
         frames = on_grid(seconds * spec.fps)
         notes.append(f"{seconds:g} s becomes {frames} frames: {frames / spec.fps:.2f} s at {spec.fps} frames a second.")
         return frames
     if request.frames is None:
         return on_grid(spec.defaults.frames)
-    frames = on_grid(_whole("Frames", request.frames, 1, MAX_FRAMES))
+    frames = on_grid(_whole("Frames", request.frames, 1, most))
     if frames != request.frames:
-        notes.append(f"{request.frames:g} frames become {frames}: this model makes {spec.frame_multiple}n+1 frames.")
+        rule = f"at least {least}" if request.frames < least else f"{multiple}n+1"
+        notes.append(f"{request.frames:g} frames become {frames}: this model makes {rule} frames.")
     return frames
 
 
@@ -164,7 +200,7 @@ def _vocabulary_notes(spec: ModelSpec, request: Request) -> list[str]:
     if len(absent) == len(spec.words):
         notes.append(
             f"The starter model knows none of the words in this prompt, so it draws a shape at random. Its words are "
-            f"{listed}. For anything else, choose a Wan model."
+            f"{listed}. For anything else, choose another model."
         )
     elif absent:
         notes.append(f"The prompt names no {' or '.join(absent)} that the starter knows ({listed}), so it picks one.")

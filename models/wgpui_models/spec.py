@@ -1,12 +1,18 @@
 """What is known about a model before it is loaded."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 StartImage = Literal["refused", "optional", "required"]
 Config = Mapping[str, Any]
+
+MAX_SIDE = 4096
+MAX_FRAMES = 1025
+MAX_STEPS = 1000
+UNGUIDED = frozenset({"guidance", "negative_prompt"})
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,49 @@ class Defaults:
 
 
 @dataclass(frozen=True)
+class Limits:
+    min_side: int = 1
+    max_side: int = MAX_SIDE
+    min_frames: int = 1
+    max_frames: int = MAX_FRAMES
+    min_steps: int = 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One value of an `Option`, and what it does to the model's size rules."""
+
+    title: str
+    scale: int = 1  # of the default size and of the sides' grid
+    min_side: int = 1
+    min_frames: int = 1
+
+
+@dataclass(frozen=True)
+class Option:
+    """A choice that only some models offer. The flag and the pages' control are made from it."""
+
+    name: str
+    help: str
+    choices: Mapping[str, Choice]  # the first is the default
+
+    @property
+    def default(self) -> str:
+        return next(iter(self.choices))
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a part lies on the hub."""
+
+    repo: str
+    subfolder: str = ""
+
+    def path_of(self, file: str) -> str:
+        return f"{self.subfolder}/{file}" if self.subfolder else file
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     name: str  # `resolve(name)` gives this spec again
     title: str
@@ -31,11 +80,43 @@ class ModelSpec:
     fps: int
     side_multiple: int  # width and height are multiples of this
     frame_multiple: int  # the frame count is a multiple of this, plus one
+    parts: tuple[str, ...]  # the subfolders that are downloaded and loaded
+    limits: Limits = Limits()
     start_image: StartImage = "refused"
+    sound: bool = False
+    fixed: frozenset[str] = frozenset()  # of steps, guidance and negative_prompt, those that distillation has fixed
+    options: tuple[Option, ...] = ()
     size_bytes: int = 0  # of its files; approximate for a catalog row, where `download_size` asks the hub
     repo: str | None = None
+    gated: bool = False
+    borrowed: Mapping[str, Source] = field(default_factory=dict)  # parts that another repository holds
     folder: Path | None = None
     synthetic: bool = False  # seeded random weights: real timings, meaningless pictures
     words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by kind, if it knows only a few
     architecture: Mapping[str, Config] = field(default_factory=dict)  # configuration of each component
-    settings: Config = field(default_factory=dict)  # the pipeline's own arguments
+    settings: Config = field(default_factory=dict)  # for the family; a value in model_index.json comes first
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """Empty unless the model is on the hub."""
+        if self.repo is None:
+            return {}
+        return {part: self.borrowed.get(part) or Source(self.repo, part) for part in self.parts}
+
+    def offers(self, option_name: str) -> bool:
+        return any(option.name == option_name for option in self.options)
+
+    def under(self, chosen: Mapping[str, str]) -> "ModelSpec":
+        """The size rules and defaults with these values of its options."""
+        choices = [option.choices[chosen.get(option.name, option.default)] for option in self.options]
+        scale, defaults, limits = math.prod(choice.scale for choice in choices), self.defaults, self.limits
+        return replace(
+            self,
+            side_multiple=self.side_multiple * scale,
+            defaults=replace(defaults, width=defaults.width * scale, height=defaults.height * scale),
+            limits=replace(
+                limits,
+                min_side=max([limits.min_side, *(choice.min_side for choice in choices)]),
+                min_frames=max([limits.min_frames, *(choice.min_frames for choice in choices)]),
+            ),
+        )

@@ -1,6 +1,7 @@
 """Build a published architecture with seeded random weights."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import accelerate
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from wgpui_models.spec import Config
 
 QUERY_NORMS, QUERY_SHARPNESS = {"norm_q", "query_norm"}, 2.5
+PROMPT_TOKENS = 128  # how long a seeded prompt is, for a model that does not pad its prompts
 
 
 def skeleton(model_class: Any, config: Config) -> nn.Module:
@@ -40,8 +42,15 @@ def noise(seed: int, *shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def text_noise(prompts: Iterable[str], *shape: int) -> Tensor:
+    """[prompts, *shape], in place of a text encoder's output."""
+    return torch.stack([noise(zlib.crc32(prompt.encode()), *shape) for prompt in prompts])
+
+
 def _draw(path: list[str], weight: Tensor, generator: torch.Generator) -> Tensor:
     """Freshly initialised weights hide faults: a norm's ones can be skipped, and flat attention ignores RoPE."""
+    if weight.ndim == 0:  # a gain
+        return weight.fill_(1)
     if path[-1] == "bias":
         return weight.normal_(0, 0.02, generator=generator)
     if path[-1] in ("weight", "gamma") and weight.squeeze().ndim < 2:

@@ -12,14 +12,14 @@ import pytest
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
-from support import mock_hub, tiny_pipelines
+from support import mock_hub, tiny_families, tiny_pipelines
 from support.running_app import run_command, running_app, wait_for
 from wgpui import generation
 from wgpui.home import Home
 from wgpui.jobs import JobStore, State
 from wgpui.media.video import read_frames
 from wgpui.settings import Policy
-from wgpui.ui.generate import parse_number
+from wgpui.ui.clip_controls import parse_number
 from wgpui.ui.server import launch
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
@@ -147,6 +147,41 @@ def test_a_download_is_offered_with_its_size_and_licence(page, app, store):
     download.click()
     expect(page.locator("#job-outcome")).to_contain_text("someone/tiny-wan is downloaded")
     expect(download).to_be_hidden()
+
+
+def test_the_controls_follow_the_model_and_its_sound_plays(page, app, store):
+    open_page(page, app, store)
+    pick(page, "LTX-2.3")
+    fill(page, steps=20, guidance=4)
+    expect(page.locator("#plan")).to_contain_text("with sound · 20 steps, guidance 4")
+    expect(page.get_by_label("Two stages")).to_be_hidden()
+
+    pick(page, "LTX-2.5 distilled")
+    expect(page.locator(".model-card")).to_contain_text("accept its terms")
+    expect(page.locator(".model-card a").first).to_have_attribute("href", re.compile("/Lightricks/LTX-2.5-Diffusers$"))
+    for label in ("Steps", "Guidance", "Negative prompt"):
+        expect(page.get_by_label(label, exact=True)).to_be_hidden()
+    expect(page.get_by_label("Diffusion decoder")).to_be_visible()
+    page.get_by_label("Two stages").check()
+    expect(page.get_by_label("Width", exact=True)).to_have_attribute("placeholder", "1536")
+    expect(page.locator("#plan")).to_have_text(re.compile(r"^\s*1536×1024.* · 8 steps, two stages, conv.* kernels\s*$"))
+
+    name_model(page, tiny_families.folder("ltx-2.3-distilled"))
+    expect(page.get_by_label("Diffusion decoder")).to_be_hidden()
+    fill(page, width=64, height=64, frames=25)
+    job = generate(page, store)
+    expect(page.locator("#figures")).to_contain_text(
+        re.compile("with sound · 8 steps, two stages.*Refining.*the sound")
+    )
+    video = page.locator(f"video[src*='{job.stem}']")
+    video.click()
+    page.wait_for_function("video => video.ended && video.webkitAudioDecodedByteCount > 0", arg=video.element_handle())
+    assert video.evaluate("video => [video.muted, video.duration]") == [False, pytest.approx(25 / 24, abs=1 / 24)]
+
+    pick(page, "Kandinsky 5 Lite")
+    expect(page.get_by_label("Steps", exact=True)).to_have_value("20")
+    expect(page.locator("#start-image")).to_be_hidden()
+    expect(page.locator("#plan")).to_contain_text("fps) · 20 steps, guidance 4 ·")
 
 
 def test_a_reload_finds_the_running_job_and_cancel_stops_it(page, app, store):

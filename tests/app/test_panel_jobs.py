@@ -11,13 +11,13 @@ import torch
 from PIL import Image
 
 import wgpui_kernels as kernels
-from support import tiny_pipelines
+from support import tiny_families, tiny_pipelines
 from wgpui import generation
 from wgpui.compare import request as comparison
 from wgpui.compare.report import save_report
 from wgpui.compare.summary import CompareSummary
 from wgpui.jobs import State
-from wgpui.media.video import read_frames
+from wgpui.media.video import read_frames, read_sound
 from wgpui.panel import exports, history, requests
 from wgpui.panel.probing import TILED, Probes
 from wgpui.panel.results import result_of
@@ -349,3 +349,46 @@ def test_a_result_of_a_newer_wgpui_is_refused_and_left_off_the_pages(store):
     with pytest.raises(Refusal, match="newer wgpui"):
         result_of(store.get(job.id))
     assert history.readable(store, "bench") == []
+
+
+def family_clip(name, **options):
+    return Request(str(tiny_families.folder(name)), "red", width=64, height=64, frames=9, seed=1, options=options)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("ltx-video-0.9.5", {}),
+        ("ltx-2.3", {}),
+        ("ltx-2.5", {"decoder": "diffusion"}),
+        ("kandinsky-5-lite", {}),
+        ("kandinsky-6-lite-distilled", {}),
+    ],
+)
+def test_every_family_is_tuned_plotted_and_compared(store, run, name, options):
+    request = family_clip(name, **options)
+    tuned = run(requests.submit_tune(store, requests.plan_probes(request)))
+    assert {"attention", "linear"} <= {op.op for op in TuneSummary(tuned).ops}
+    assert {total["stage"] for total in tuned.result["run"]["kernels"]} == {"denoiser", "decode"}
+    assert ("conv" in {op.op for op in TuneSummary(tuned).ops}) != bool(options)
+
+    compared = run(compare(store, "stock", "auto", request=request, quick=True))
+    assert compared.result["tuned"]["now"] == 0
+    for error in ("one_call", "same_latent"):
+        against = compared.result["errors"][error]["fp32"]
+        assert 0 < against["errors"]["auto"] <= against["limit"] < 0.01
+    for side in (*runs_of(tuned), runs_of(compared)[1]):
+        assert sum(sum(bars.x) for bars in plots.time_per_kernel(side).data) == pytest.approx(side.ms)
+        assert plots.roofline(side, compared.result["machine"]["limits"]).data
+    assert name in save_report(store.home, compared).read_text()
+
+
+def test_a_full_comparison_keeps_each_sides_sound(store, run):
+    job = run(compare(store, "stock", "native", request=family_clip("ltx-2.3-distilled", stages="2"), rounds=1))
+    assert list(job.result["stages"]) == ["text", "denoise", "upsample", "refine", "decode", "sound", "total"]
+    assert job.result["stages"]["upsample"]["winner"] is None
+    assert "two stages" in CompareSummary(job).subject
+    videos = job.result["videos"]
+    sounds = [read_sound(store.home.absolute(videos[name])) for name in ("left", "right", "difference")]
+    assert [sound is not None for sound in sounds] == [True, True, False]

@@ -12,7 +12,7 @@ from support import tiny_pipelines
 from wgpui_models.catalog import resolve
 from wgpui_models.errors import Cancelled, GenerationFailed
 from wgpui_models.generation import decode, generate
-from wgpui_models.loading import load
+from wgpui_models.loading import job_of, load
 from wgpui_models.placement import Placement
 from wgpui_models.request import Request
 
@@ -77,7 +77,7 @@ def test_a_seed_gives_one_video_and_its_latents_decode_to_it():
     first, other, again = (generate(loaded, replace(REQUEST, seed=seed)) for seed in (1, 2, 1))
     assert np.array_equal(first.frames, again.frames)
     assert not np.array_equal(first.frames, other.frames)
-    assert np.array_equal(decode(loaded, first.latents), first.frames)
+    assert np.array_equal(decode(loaded, first), first.frames)
 
 
 @pytest.mark.parametrize(("asked", "made"), [(1, 1), (9, 9), (20, 21)])
@@ -148,7 +148,7 @@ def test_a_decode_out_of_memory_is_retried_in_tiles_without_denoising_again(kind
 
     stock.vae.enable_tiling()
     with torch.no_grad():
-        expected = loaded.family.decode(stock, clip.latents)[0].permute(1, 2, 3, 0).numpy()
+        expected = loaded.family.decode(stock, job_of(clip.request), clip.latents)[0].permute(1, 2, 3, 0).numpy()
     assert distance(clip.frames, (expected + 1) * 127.5) < 0.6
 
 

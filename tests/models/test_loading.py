@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import tiny_pipelines
-from wgpui_models import architectures, synthetic
-from wgpui_models.catalog import CATALOG, resolve
+from wgpui_models import synthetic
+from wgpui_models.catalog import CATALOG, resolve, wan
 from wgpui_models.errors import Refusal
 from wgpui_models.families import family_of
 from wgpui_models.generation import generate
@@ -106,13 +106,13 @@ def test_a_model_larger_than_memory_is_refused_before_it_is_built(monkeypatch):
 @pytest.mark.parametrize(
     ("config", "part", "file"),
     [
-        (architectures.WAN_1B3, "transformer", "wan21_t2v_1.3b_dit"),
-        (architectures.WAN_5B, "transformer", "wan22_ti2v_5b_dit"),
-        (architectures.WAN_14B, "transformer", "wan_t2v_14b_dit"),
-        (architectures.WAN21_I2V_14B, "transformer", "wan21_i2v_14b_dit"),
-        (architectures.WAN22_I2V_14B, "transformer", "wan22_i2v_a14b_dit"),
-        (architectures.WAN21_VAE, "vae", "wan21_vae"),
-        (architectures.WAN22_VAE, "vae", "wan22_vae"),
+        (wan.WAN_1B3, "transformer", "wan21_t2v_1.3b_dit"),
+        (wan.WAN_5B, "transformer", "wan22_ti2v_5b_dit"),
+        (wan.WAN_14B, "transformer", "wan_t2v_14b_dit"),
+        (wan.WAN21_I2V_14B, "transformer", "wan21_i2v_14b_dit"),
+        (wan.WAN22_I2V_14B, "transformer", "wan22_i2v_a14b_dit"),
+        (wan.WAN21_VAE, "vae", "wan21_vae"),
+        (wan.WAN22_VAE, "vae", "wan22_vae"),
     ],
 )
 def test_architectures_have_the_published_parameter_counts(config, part, file):
@@ -121,7 +121,7 @@ def test_architectures_have_the_published_parameter_counts(config, part, file):
     assert sum(weight.numel() for weight in model.parameters()) == published
 
 
-@pytest.mark.parametrize("name", CATALOG)
+@pytest.mark.parametrize("name", [row.name for row in wan.ROWS])
 def test_every_synthetic_model_generates_and_says_what_it_is(name):
     spec = shrunk(name)
     clip = generate(load(spec), Request(spec.name, **tiny_pipelines.SMALL))

@@ -20,6 +20,9 @@ WEIGHTS = {
     "wan2.2-ti2v-5b": {"transformer": 10 * GB, "vae": 2.8 * GB},
     "wan2.1-t2v-14b": {"transformer": 28.6 * GB, "vae": 0.5 * GB},
     "wan2.2-t2v-a14b": {"transformer": 28.6 * GB, "transformer_2": 28.6 * GB, "vae": 0.5 * GB},
+    "ltx-video-0.9.5": {"text_encoder": 9.5 * GB, "transformer": 3.9 * GB, "vae": 2.5 * GB},
+    "ltx-2.3-distilled": {"text_encoder": 24.4 * GB, "connectors": 6.3 * GB, "transformer": 38 * GB, "vae": 3.2 * GB},
+    "kandinsky-6-lite": {"text_encoder": 16.8 * GB, "transformer": 6.4 * GB, "vae": 2.2 * GB},
 }
 
 
@@ -36,11 +39,17 @@ WEIGHTS = {
         ("wan2.1-t2v-14b", 80, {}, Placement.GPU),
         ("wan2.2-t2v-a14b", 48, {}, Placement.TAKE_TURNS),
         ("wan2.2-t2v-a14b", 80, {}, Placement.GPU),
+        ("ltx-video-0.9.5", 16, {}, Placement.STREAM_ENCODERS),
+        ("ltx-2.3-distilled", 24, {}, Placement.STREAM_BLOCKS),
+        ("ltx-2.3-distilled", 80, {}, Placement.GPU),
+        ("ltx-2.3-distilled", 80, {"options": {"stages": "2"}}, Placement.STREAM_ENCODERS),
+        ("kandinsky-6-lite", 24, {}, Placement.TAKE_TURNS),
+        ("kandinsky-6-lite", 80, {}, Placement.GPU),
     ],
 )
 def test_published_models_on_common_cards(model, card_gib, size, expected):
     job = job_of(settle(Request(model, "a cat", **size)).request)
-    footprint = _footprint(CATALOG[model], WEIGHTS[model] | {"text_encoder": 11.4 * GB}, job)
+    footprint = _footprint(CATALOG[model], {"text_encoder": 11.4 * GB} | WEIGHTS[model], job)
     assert choose(footprint, (card_gib - 1) * GIB) is expected  # the desktop and CUDA's context take about 1 GiB
 
 

@@ -37,11 +37,12 @@ def test_the_truth_is_the_stock_model_widened_and_leaves_ours_alone(kind, pin):
     stock.transformer.load_state_dict(loaded.pipe.transformer.state_dict())
     stock.vae.load_state_dict(loaded.pipe.vae.state_dict())
     inputs = {name: value.float().cpu() for name, value in probes._denoiser_inputs(loaded, REQUEST).items()}
+    job = probes.fitted_job(loaded, REQUEST)
     with torch.no_grad():
         widened = {
             (probes.denoiser_call, probes.denoiser_truth): stock.transformer(**inputs).sample,
             (probes.decode_call, probes.decode_truth): loaded.family.decode(
-                stock, probes._latents(loaded, REQUEST, None).cpu()
+                stock, job, probes._latents(loaded, job, None).cpu()
             ),
         }
     loaded = load(spec, dtype=torch.float16, pin=pin)

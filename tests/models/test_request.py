@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from wgpui_models.catalog import CATALOG
 from wgpui_models.errors import Refusal
-from wgpui_models.request import MAX_FRAMES, MAX_SIDE, Request, settle
+from wgpui_models.request import Request, settle
+from wgpui_models.spec import MAX_FRAMES, MAX_SIDE
 
 WAN, WAN_5B = "wan2.1-t2v-1.3b", "wan2.2-ti2v-5b"
 

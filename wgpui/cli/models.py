@@ -13,6 +13,7 @@ from wgpui.settings import Policy
 from wgpui_models.catalog import CATALOG, SYNTHETIC, ModelSpec, resolve
 from wgpui_models.download import download_size, is_downloaded
 from wgpui_models.errors import Refusal
+from wgpui_models.hub import how_to_gain_access
 
 INPUTS = {"refused": "text", "optional": "text or image", "required": "image"}
 
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         (
             spec.name,
             INPUTS[spec.start_image],
+            "yes" if spec.sound else "no",
             units.file_size(spec.size_bytes),
             spec.licence,
             _availability(spec),
@@ -42,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         for spec in specs
     ]
-    print(table([("MODEL", "FROM", "SIZE", "LICENCE", "STATE", "TITLE"), *rows], right=[2], indent=""))
+    print(table([("MODEL", "FROM", "SOUND", "SIZE", "LICENCE", "STATE", "TITLE"), *rows], right=[3], indent=""))
     if arguments.download is None:
         print(
             "\n--model also takes a diffusers folder, a hub id, or, to time this GPU with no download,"
@@ -56,6 +58,8 @@ def ensure_downloaded(store: JobStore, spec: ModelSpec, agreed: bool) -> None:
         return
     size = units.file_size(download_size(spec))
     offer = f"{spec.title} needs a download of {size} from the Hugging Face hub. Licence: {spec.licence}."
+    if spec.gated and spec.repo:
+        offer += f" {how_to_gain_access(spec.repo)}"
     if agreed:
         say(offer)
     elif not confirm(f"{offer}\nDownload it?"):
@@ -64,15 +68,18 @@ def ensure_downloaded(store: JobStore, spec: ModelSpec, agreed: bool) -> None:
 
 
 def _availability(spec: ModelSpec) -> str:
-    return "ready" if is_downloaded(spec) else "not downloaded"
+    return "ready" if is_downloaded(spec) else "not downloaded, gated" if spec.gated else "not downloaded"
 
 
 def _describe(spec: ModelSpec) -> dict[str, Any]:
-    names = ("name", "title", "description", "licence", "repo", "size_bytes", "start_image", "fps")
+    names = ("name", "title", "description", "licence", "repo", "size_bytes", "start_image", "fps", "sound", "gated")
     rules = ("side_multiple", "frame_multiple")
     return {
         **{name: getattr(spec, name) for name in (*names, *rules)},
         "downloaded": is_downloaded(spec),
         "defaults": asdict(spec.defaults),
+        "limits": asdict(spec.limits),
+        "fixed": sorted(spec.fixed),
+        "options": {option.name: list(option.choices) for option in spec.options},
         "words": dict(spec.words),
     }

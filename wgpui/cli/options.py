@@ -8,7 +8,7 @@ from pathlib import Path
 
 from wgpui.home import Home
 from wgpui.settings import Policy, load_policy
-from wgpui_models.catalog import STARTER
+from wgpui_models.catalog import CATALOG, OPTIONS, STARTER
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
 
@@ -26,12 +26,25 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--steps", type=int, help="denoising steps")
     group.add_argument("--guidance", type=float, help="how closely to follow the prompt; 1 turns guidance off")
     group.add_argument("--seed", type=int, help="default: a random one")
+    add_option_arguments(parser)
+
+
+def add_option_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("choices that only some models have")
+    for name, option in OPTIONS.items():
+        able = ", ".join(row.name for row in CATALOG.values() if row.offers(name))
+        help_text = f"{option.help} Default: {option.default}. For {able}."
+        group.add_argument(f"--{name}", choices=list(option.choices), help=help_text)
+
+
+def options_from(arguments: argparse.Namespace) -> dict[str, str]:
+    return {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
 
 
 def request_from(arguments: argparse.Namespace) -> Request:
     names = ("model", "prompt", "negative_prompt", "width", "height", "frames", "seconds", "steps", "guidance", "seed")
     image = arguments.image and str(typed_path(arguments.image))
-    return Request(image=image, **{name: getattr(arguments, name) for name in names})
+    return Request(image=image, options=options_from(arguments), **{name: getattr(arguments, name) for name in names})
 
 
 def add_policy_arguments(parser: argparse.ArgumentParser) -> None:

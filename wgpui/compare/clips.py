@@ -60,17 +60,17 @@ def decoded_again(probes: Probes, clip: Clip, switch: Switch) -> np.ndarray:
     """One side's latents through the other side's decoder."""
     probes.context.progress("checking_accuracy", detail="the same latents on both sides")
     with switch():
-        return generation.decode(probes.loaded, clip.latents, None, probes.context.cancelled)
+        return generation.decode(probes.loaded, clip, None, probes.context.cancelled)
 
 
 def save_videos(probes: Probes, left: Clip, right: Clip, rms_levels: float) -> dict[str, Any]:
     context, gain = probes.context, differences.gain_for(rms_levels)
-    clips = dict(zip(POSITIONS, (left.frames, right.frames), strict=True))
-    clips["difference"] = differences.amplified(left.frames, right.frames, gain)
+    clips = {name: (clip.frames, clip.sound) for name, clip in zip(POSITIONS, (left, right), strict=True)}
+    clips["difference"] = differences.amplified(left.frames, right.frames, gain), None
     paths = {}
-    for done, (name, frames) in enumerate(clips.items()):
+    for done, (name, (frames, sound)) in enumerate(clips.items()):
         context.progress("save", done, len(clips))
         path = context.output(f"-{name}.mp4")
-        write_video(path, frames, left.fps, progress=lambda *_: context.stop_if_cancelled())
+        write_video(path, frames, left.fps, progress=lambda *_: context.stop_if_cancelled(), sound=sound)
         paths[name] = context.home.relative(path)
     return {**paths, "gain": gain, "fps": left.fps}

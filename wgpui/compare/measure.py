@@ -15,6 +15,7 @@ from wgpui.panel.verdict import LEAST_NOISE, judge
 from wgpui_models.errors import Cancelled
 
 PICTURE_RANGE = 2  # a decoder's output runs from -1 to 1
+STOCK_STAGES = ("text", "upsample")  # the same code on both sides
 
 
 class Measurement:
@@ -22,7 +23,7 @@ class Measurement:
         self.probes, self.context = probes, probes.context
         job = self.context.job
         self.names = [job.request[position] for position in POSITIONS]
-        self.switches = {name: switch_for(name, probes.loaded, job.policy.precision) for name in self.names}
+        self.switches = {name: switch_for(name, probes, job.policy.precision) for name in self.names}
         self.sides: dict[str, Result] = {name: {"name": name, "title": SIDES[name].title} for name in self.names}
         self.result: Result = {
             "sides": dict(zip(POSITIONS, self.sides.values(), strict=True)),
@@ -85,7 +86,7 @@ class Measurement:
         noise = max(borrowed, default=LEAST_NOISE)
         for stage in left.stage_seconds[0]:
             seconds = [[run[stage] for run in side.stage_seconds] for side in runs]
-            self.result["stages"][stage] = self._verdict(seconds, noise, routed=stage != "text")
+            self.result["stages"][stage] = self._verdict(seconds, noise, routed=stage not in STOCK_STAGES)
         totals = [[sum(run.values()) for run in side.stage_seconds] for side in runs]
         self.result["stages"]["total"] = self._verdict(totals, noise)
 

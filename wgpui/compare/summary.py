@@ -9,6 +9,7 @@ from wgpui.panel import figures
 from wgpui.panel.results import result_of
 from wgpui.panel.runs import OUTSIDE, OpTime, ms_by_op, runs_of
 from wgpui.report import NO_FIGURE
+from wgpui_models.catalog import OPTIONS
 
 OP_NOISE = 0.05  # each op's time comes from one pass
 UNSEEN_DB = 40
@@ -76,6 +77,7 @@ class CompareSummary:
         request = self.request
         parts = [self.result["model_title"], figures.clip_size(request), self.result["dtype"]]
         sampling = [figures.counted(request["steps"], "step"), f"seed {request['seed']}"]
+        parts += [OPTIONS[name].choices[value].title.lower() for name, value in request.get("options", {}).items()]
         return " · ".join([*parts, *(["quick mode"] if self.quick else sampling)])
 
     @property

@@ -10,7 +10,7 @@ from torch import nn
 
 import wgpui_kernels as kernels
 from wgpui.compare.sides import SIDES
-from wgpui.panel.probing import Switch
+from wgpui.panel.probing import Probes, Switch
 from wgpui_models.errors import Refusal
 from wgpui_models.loading import LoadedModel
 from wgpui_models.placement import Placement
@@ -18,16 +18,16 @@ from wgpui_models.placement import Placement
 RECOMPILE_LIMIT = 256  # a decoder's first, second and later frames each trace differently, in each of its blocks
 
 
-def switch_for(name: str, loaded: LoadedModel, precision: str) -> Switch:
+def switch_for(name: str, probes: Probes, precision: str) -> Switch:
     if name == "compile":
-        return _compiled(loaded)
+        return _compiled(probes.loaded, probes.autoencoder.decoder)
     return functools.partial(kernels.use, SIDES[name].family, precision)
 
 
-def _compiled(loaded: LoadedModel) -> Switch:
+def _compiled(loaded: LoadedModel, decoder: nn.Module) -> Switch:
     if loaded.placement is Placement.STREAM_BLOCKS:
         raise Refusal("torch.compile needs the whole denoiser on the GPU, and at this size it does not fit there.")
-    modules: list[nn.Module] = [loaded.pipe.vae.decoder]
+    modules = [decoder]
     for denoiser in loaded.modules("denoiser").values():
         repeated = getattr(denoiser, "_repeated_blocks", None) or ()
         modules += [module for module in denoiser.modules() if type(module).__name__ in repeated]

@@ -15,7 +15,10 @@ STAGE_TITLES = {
     "text": "Reading the prompt",
     "image": "Encoding the start image",
     "denoise": "Denoising",
+    "upsample": "Upsampling the latents",
+    "refine": "Refining",
     "decode": "Decoding",
+    "sound": "Decoding the sound",
     "save": "Saving the video",
 }
 

@@ -54,6 +54,8 @@ class Probes:
             "denoiser": probes.denoiser_call(loaded, request),
             "decode": probes.decode_call(loaded, request, latent_frames),
         }
+        self._job = probes.fitted_job(loaded, request)
+        self.autoencoder = loaded.family.autoencoder(loaded.pipe, self._job)
         self.notes: list[str] = []
         self._watched: list[kernels.Recording] = []
 
@@ -65,8 +67,7 @@ class Probes:
             yield
         finally:
             self.loaded.pinned = was_pinned
-            self.loaded.pipe.vae.disable_tiling()
-            self.loaded.family.reset(self.loaded.pipe)
+            self.loaded.clean_up()
 
     @contextmanager
     def watching(self) -> Iterator[kernels.Recording]:
@@ -91,14 +92,13 @@ class Probes:
     def run(self, part: str) -> Tensor:
         """A decode that does not fit is tiled from then on, as in a generation."""
         self.context.stop_if_cancelled()
-        vae = self.loaded.pipe.vae
         try:
             return self.calls[part]()
         except torch.OutOfMemoryError:
-            if part != "decode" or vae.use_tiling:
+            if part != "decode" or self.autoencoder.use_tiling:
                 raise
         self.free_memory()
-        vae.enable_tiling()
+        self.loaded.family.start_tiling(self.loaded.pipe, self._job)
         self.notes.append(TILED)
         return self.calls[part]()
 

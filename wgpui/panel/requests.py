@@ -15,7 +15,7 @@ from wgpui_models.request import Request, settle
 
 
 def plan_probes(request: Request) -> Plan:
-    """For one denoiser call and one decode on seeded inputs. Only the model and the size count."""
+    """For one denoiser call and one decode on seeded inputs. Only the model, its options and the size count."""
     spec, notes = resolve(request.model), []
     if spec.name in CATALOG and spec.repo and not is_downloaded(spec):
         notes.append(f"{spec.title} is not downloaded, so random weights of its shape stand in. They run as fast.")
@@ -23,7 +23,7 @@ def plan_probes(request: Request) -> Plan:
     size = Request(spec.name, width=request.width, height=request.height, frames=request.frames, seed=0)
     # Without the rules and notes on prompts, start images and pictures, none of which are used.
     rules = replace(spec, words={}, synthetic=False, start_image="optional")
-    settled = settle(replace(size, seconds=request.seconds, prompt="unused"), spec=rules)
+    settled = settle(replace(size, seconds=request.seconds, options=request.options, prompt="unused"), spec=rules)
     return Plan(spec, replace(settled.request, prompt="", negative_prompt=""), notes + settled.notes)
 
 

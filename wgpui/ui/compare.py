@@ -10,7 +10,8 @@ from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES, uses_triton
 from wgpui.panel import figures
 from wgpui.ui import compare_result, markup, model_picker
 from wgpui.ui import kernels_widgets as widgets
-from wgpui.ui.generate import EXAMPLE_PROMPTS, parse_number
+from wgpui.ui.clip_controls import ClipControls
+from wgpui.ui.generate import EXAMPLE_PROMPTS
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui.worker.status import read_status
 from wgpui_models.catalog import STARTER, resolve
@@ -32,9 +33,11 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             form["model"] = model_picker.build(services).name
             form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", max_lines=6)
             form["image"] = gr.File(label="Start image", height=120, visible=False)
+            controls = ClipControls(form["model"])
+            controls.add_options()
             with gr.Accordion("Size, length and sampling", open=False):
                 with gr.Row():
-                    form |= widgets.number_boxes(NUMBERS, form["model"])
+                    controls.add_numbers(NUMBERS)
                 rounds = list(range(1, comparison.MAX_ROUNDS + 1))
                 form["rounds"] = gr.Dropdown(
                     rounds,
@@ -55,12 +58,13 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             start = gr.Button("Compare", variant="primary", size="lg", elem_id="compare")
             ended = widgets.job_watch(services, "compare", ["compare"])
     compare_result.build(services, tab, ended)
+    controls.follow_model()
+    form |= controls.fields
     inputs, restored = list(form.values()), gr.State(False)
 
     def plan(values: tuple[Any, ...]) -> comparison.Comparison:
         typed = dict(zip(form, values, strict=True))
-        numbers: dict[str, Any] = {name: parse_number(name, typed[name]) for name in NUMBERS}
-        request = Request(typed["model"], typed["prompt"], image=typed["image"], **numbers)
+        request = Request(typed["model"], typed["prompt"], image=typed["image"], **controls.read(typed["model"], typed))
         return comparison.plan(request, typed["left"], typed["right"], typed["mode"] == "quick", typed["rounds"])
 
     def show_plan(*values: Any) -> Markup:
@@ -104,11 +108,7 @@ def _adapt_to_model(model: str, prompt: str) -> tuple[Any, Any]:
 
 def _describe(services: Services, planned: comparison.Comparison) -> Markup:
     clip, sides = planned.clip, (planned.left, planned.right)
-    work = (
-        "no clips"
-        if planned.quick
-        else f"{clip.request.steps} steps · {figures.counted(planned.rounds, 'clip')} a side"
-    )
+    work = "no clips" if planned.quick else f"{clip.sampling} · {figures.counted(planned.rounds, 'clip')} a side"
     notes, status = list(clip.notes), read_status(services.home)
     if any(map(uses_triton, sides)):
         if status and status.triton_notice("triton"):

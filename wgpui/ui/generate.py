@@ -2,7 +2,6 @@
 
 import base64
 import io
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,13 @@ from wgpui import generation
 from wgpui.media.images import read_image
 from wgpui.settings import load_policy
 from wgpui.ui import generate_result, markup, model_picker
+from wgpui.ui.clip_controls import ClipControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, resolve
 from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
 from wgpui_models.request import RANDOM_SEED, Request
 
-NUMBERS = ("width", "height", "frames", "steps", "guidance")
-FORM_FIELDS = [field.name for field in fields(Request) if field.name != "seconds"]
 EXAMPLE_PROMPTS = {spec.defaults.example_prompt for spec in CATALOG.values()}
 NEGATIVE_PROMPTS = {spec.defaults.negative_prompt for spec in CATALOG.values()}
 THUMBNAIL_SIZE = (480, 480)
@@ -37,15 +35,17 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         with gr.Column(scale=1, min_width=320):
             picker = model_picker.build(services)
             form["model"] = picker.name
+            controls = ClipControls(picker.name)
             form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", lines=2, max_lines=8)
             with gr.Row(visible=False, equal_height=True) as image_row:
                 # A file, not gr.Image, which would convert the picture itself and refuse some that we can read.
                 form["image"] = gr.File(label="Start image", height=160, min_width=200, elem_id="start-image")
                 thumbnail = gr.HTML(visible=False, apply_default_css=False, min_width=200)
+            controls.add_options()
             with gr.Accordion("Size, length and sampling", open=False, elem_id="clip-settings"):
                 for names in (("width", "height", "frames"), ("steps", "guidance", "seed")):
                     with gr.Row():
-                        form |= {name: _number_box(name) for name in names}
+                        controls.add_numbers(names, min_width=80)
                 form["negative_prompt"] = gr.Textbox(
                     "", label="Negative prompt", placeholder="What to avoid", max_lines=8
                 )
@@ -53,7 +53,15 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             start = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
         with gr.Column(scale=1, min_width=320, elem_id="result"):
             last_finished = generate_result.build(services, app)
-    inputs = [form[name] for name in FORM_FIELDS]
+    controls.follow_model()
+    form |= controls.fields
+    inputs = list(form.values())
+
+    def request_from(values: tuple[Any, ...]) -> Request:
+        typed = dict(zip(form, values, strict=True))
+        model = typed["model"]
+        negative_prompt = None if "negative_prompt" in resolve(model).fixed else typed["negative_prompt"]
+        return Request(model, typed["prompt"], negative_prompt, typed["image"], **controls.read(model, typed))
 
     def show_plan(*values: Any) -> Markup:
         try:
@@ -81,16 +89,15 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         except Refusal:
             return {image_row: gr.skip()}
         takes_image = spec.start_image != "refused"
-        changes: dict[Any, Any] = {
-            form[name]: gr.update(placeholder=f"{getattr(spec.defaults, name):g}") for name in NUMBERS
-        }
-        changes[image_row] = gr.update(visible=takes_image)
+        changes: dict[Any, Any] = {image_row: gr.update(visible=takes_image)}
         changes[form["image"]] = gr.update(label=f"Start image ({spec.start_image})") if takes_image else None
         # Only texts that we put there are replaced; what the user wrote stays.
         if prompt in EXAMPLE_PROMPTS:
             changes[form["prompt"]] = spec.defaults.example_prompt
-        if negative_prompt in NEGATIVE_PROMPTS:
-            changes[form["negative_prompt"]] = spec.defaults.negative_prompt
+        negative: dict[str, Any] = (
+            {"value": spec.defaults.negative_prompt} if negative_prompt in NEGATIVE_PROMPTS else {}
+        )
+        changes[form["negative_prompt"]] = gr.update(visible="negative_prompt" not in spec.fixed, **negative)
         return changes
 
     def restore_last_request() -> tuple[Any, Any]:
@@ -99,38 +106,13 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         return gr.skip(), gr.skip()
 
     texts = [form["model"], form["prompt"], form["negative_prompt"]]
-    form["model"].change(adapt_to_model, texts, [image_row, *inputs[1:]], **QUIET)
+    form["model"].change(adapt_to_model, texts, [image_row, form["image"], *texts[1:]], **QUIET)
     form["image"].change(show_thumbnail, form["image"], thumbnail, **QUIET)
     changes = [app.load, tab.select, *(field.change for field in inputs)]
     gr.on(changes, show_plan, inputs, preview, trigger_mode="always_last", **QUIET)
     gr.on([start.click, form["prompt"].submit], submit, inputs, None, **ACTION).success(None, js=SCROLL_TO_JOB)
     last_finished.change(**picker.refresh)
     app.load(restore_last_request, None, [form["model"], form["prompt"]], **QUIET)
-
-
-def _number_box(name: str) -> gr.Textbox:
-    """Text, not gr.Number, whose JavaScript number would round a long seed."""
-    placeholder = "random" if name == "seed" else f"{getattr(STARTER.defaults, name):g}"
-    return gr.Textbox("", label=name.capitalize(), placeholder=placeholder, max_lines=1, min_width=80)
-
-
-def request_from(values: tuple[Any, ...]) -> Request:
-    typed = dict(zip(FORM_FIELDS, values, strict=True))
-    typed.update({name: parse_number(name, typed[name]) for name in (*NUMBERS, "seed")})
-    return Request(**typed)
-
-
-def parse_number(name: str, text: str | None) -> float | None:
-    """An empty box means the model's default."""
-    if not (text := (text or "").strip()):
-        return None
-    for parse in (int, float):
-        try:
-            return parse(text)
-        except ValueError:
-            continue
-    example = "4.5, with a point" if name == "guidance" else "48"
-    raise Refusal(f"{name.capitalize()} must be a plain number, such as {example}, not “{text[:40]}”.")
 
 
 def show_thumbnail(path: str | None) -> dict[str, Any]:

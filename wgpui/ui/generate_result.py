@@ -96,10 +96,12 @@ def _player(home: Home, job: Job) -> Markup:
     if not home.absolute(job.result["video"]).is_file():
         return Markup('<div class="screen empty"><p>This video has been moved or deleted.</p></div>')
     request = job.request["request"]
+    # A browser starts a video by itself only if it is muted, so one with sound waits for a click. It also has another
+    # frame: in the same one, Gradio would reuse the last video's element, which stays muted.
+    frame, playing = ("figure", 'preload="auto"') if job.result.get("sound") else ("div", "autoplay muted loop")
     return Markup(
-        '<div class="screen"><video src="{}" style="aspect-ratio: {} / {}" autoplay muted loop playsinline controls>'
-        "</video></div>"
-    ).format(markup.output_url(home, job.result["video"]), request["width"], request["height"])
+        '<{0} class="screen"><video src="{1}" style="aspect-ratio: {2} / {3}" {4} playsinline controls></video></{0}>'
+    ).format(frame, markup.output_url(home, job.result["video"]), request["width"], request["height"], Markup(playing))
 
 
 def _figures(home: Home, job: Job, earlier: bool) -> Markup:
@@ -107,13 +109,14 @@ def _figures(home: Home, job: Job, earlier: bool) -> Markup:
     caption = Markup(
         '<div class="caption"><div><p class="prompt">{earlier}{prompt}</p>'
         '<p class="muted">{title} · {width}×{height} · '
-        "{frame_count} · {step_count} · guidance {guidance:g} · seed&nbsp;{seed}</p></div>"
+        "{frame_count}{sound} · {sampling} · seed&nbsp;{seed}</p></div>"
         '<a class="save" href="{url}" download="{name}.mp4">Save MP4</a></div>'
     ).format(
         **request,
         earlier=Markup('<span class="tag">Earlier video</span> ') if earlier else "",
         frame_count=units.count(request["frames"], "frame"),
-        step_count=units.count(request["steps"], "step"),
+        sound=", with sound" if result.get("sound") else "",
+        sampling=result.get("sampling") or f"{units.count(request['steps'], 'step')}, guidance {request['guidance']:g}",
         title=result["model_title"],
         url=markup.output_url(home, result["video"]),
         name=job.stem,

@@ -11,7 +11,7 @@ from wgpui.panel import exports, history, html, requests
 from wgpui.panel.tune_summary import TIMING_TITLES, TuneSummary
 from wgpui.ui import kernels_stored, markup, model_picker, plots
 from wgpui.ui import kernels_widgets as widgets
-from wgpui.ui.generate import parse_number
+from wgpui.ui.clip_controls import ClipControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
@@ -32,34 +32,37 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     kernels_stored.build(services, tab, ended)
 
 
-def _plan(model: str, *size: str) -> Plan:
-    numbers: dict[str, Any] = {name: parse_number(name, text) for name, text in zip(SIZE, size, strict=True)}
-    return requests.plan_probes(Request(model, **numbers))
-
-
 def _form(services: Services, tab: gr.Tab) -> None:
     with gr.Row(elem_classes="panel-columns", elem_id="tune-form"):
         with gr.Column(min_width=340):
             picker = model_picker.build(services)
         with gr.Column(min_width=340):
+            controls = ClipControls(picker.name)
             with gr.Row():
-                size = widgets.number_boxes(SIZE, picker.name)
+                controls.add_numbers(SIZE)
+            controls.add_options()
             preview = widgets.section(elem_id="tune-plan")
             with gr.Row(elem_classes="watch-row"):
                 start = gr.Button("Tune", variant="primary", size="lg", elem_id="tune")
                 force = gr.Checkbox(label="Redo what is tuned already", container=False, scale=0, min_width=210)
-    inputs, restored = [picker.name, *size.values()], gr.State(False)
+    controls.follow_model()
+    inputs, restored = [picker.name, *controls.fields.values()], gr.State(False)
+
+    def plan(model: str, *values: str) -> Plan:
+        return requests.plan_probes(
+            Request(model, **controls.read(model, dict(zip(controls.fields, values, strict=True))))
+        )
 
     def show_plan(*values: str) -> Markup:
         try:
-            planned = _plan(*values)
+            planned = plan(*values)
         except Refusal as refusal:
             return markup.notice(refusal, "warning")
         return markup.join(map(markup.notice, planned.notes))
 
     def submit(again: bool, *values: str) -> None:
         with markup.refusals_shown():
-            planned = _plan(*values)
+            planned = plan(*values)
             if not is_downloaded(planned.spec):
                 raise Refusal(f"{planned.spec.title} is not downloaded yet. Use the Download button under the model.")
             requests.submit_tune(services.store, planned, again)

@@ -11,8 +11,6 @@ from markupsafe import Markup
 from wgpui.jobs import Job, JobStore, State
 from wgpui.ui import markup
 from wgpui.ui.services import ACTION, QUIET, Services
-from wgpui_models.catalog import resolve
-from wgpui_models.errors import Refusal
 
 POLL_SECONDS = 0.5
 LOOK_BACK = 5  # jobs
@@ -54,27 +52,6 @@ def download_button(
 
     button.click(prepare, list(inputs), address, **ACTION).success(None, address, None, js=SAVE_FILE)
     return button
-
-
-def number_boxes(names: Sequence[str], model: gr.Textbox) -> dict[str, gr.Textbox]:
-    """Each is empty until the user types, and shows the model's default meanwhile."""
-
-    def defaults(chosen: str) -> list[str]:
-        spec = resolve(chosen)
-        return [f"{getattr(spec.defaults, name):g}" if name != "seed" else "random" for name in names]
-
-    def adapt(chosen: str) -> Any:
-        try:
-            return [gr.update(placeholder=default) for default in defaults(chosen)]
-        except Refusal:  # the model's card names the cause
-            return gr.skip()
-
-    boxes = {
-        name: gr.Textbox(label=name.capitalize(), placeholder=default, max_lines=1, min_width=100)
-        for name, default in zip(names, defaults(model.value), strict=True)
-    }
-    model.change(adapt, model, list(boxes.values()), **QUIET)
-    return boxes
 
 
 def job_list(choices: list[tuple[str, str]], chosen: str | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gradio as gr
+from jinja2.utils import urlize
 from markupsafe import Markup
 
 from wgpui import units
@@ -13,6 +14,7 @@ from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, SYNTHETIC, ModelSpec, resolve
 from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
+from wgpui_models.hub import how_to_gain_access
 
 OTHER = "(other)"
 REAL_MODELS = [spec for spec in CATALOG.values() if spec is not STARTER]
@@ -84,12 +86,18 @@ def model_card(spec: ModelSpec) -> Markup:
     tags = [f"Licence: {spec.licence}"]
     if spec.size_bytes:
         tags.insert(0, units.file_size(spec.size_bytes))
+    if spec.sound:
+        tags.insert(0, "With sound")
+    more = _words(spec) + _real_models() if spec.words else Markup()
     if spec.repo:
-        tags.append("Downloaded" if is_downloaded(spec) else "Not downloaded")
+        downloaded = is_downloaded(spec)
+        tags.append("Downloaded" if downloaded else "Not downloaded")
+        if spec.gated and not downloaded:
+            more += markup.notice(Markup(urlize(how_to_gain_access(spec.repo), rel="noreferrer", target="_blank")))
     return Markup('<div class="model-card"><p>{} {}</p>{}</div>').format(
         spec.description,
         markup.join(Markup('<span class="tag">{}</span> ').format(tag) for tag in tags),
-        _words(spec) + _real_models() if spec.words else "",
+        more,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import wgpui_kernels as kernels
 from wgpui import __version__
+from wgpui.generation import Plan
 from wgpui.media.images import read_image
 from wgpui.media.video import write_video
 from wgpui.worker.context import JobContext
@@ -43,7 +44,8 @@ def run(context: JobContext) -> dict[str, Any]:
     status = WorkerStatus.probe()
     video = context.output(".mp4")
     saving(0, len(clip.frames))
-    write_video(video, clip.frames, clip.fps, _clip_settings(context, loaded.spec, request, status), saving)
+    settings = _clip_settings(context, loaded.spec, request, status)
+    write_video(video, clip.frames, clip.fps, settings, saving, clip.sound)
     recording = log.to_dict()
     return {
         "video": home.relative(video),
@@ -51,6 +53,8 @@ def run(context: JobContext) -> dict[str, Any]:
         "model_title": loaded.spec.title,
         "model_was_loaded": was_loaded,
         "fps": clip.fps,
+        "sound": clip.sound and {"channels": len(clip.sound.samples), "rate": clip.sound.rate},
+        "sampling": Plan(loaded.spec, clip.request, []).sampling,
         "stage_seconds": {"load": load_seconds, **clip.stage_seconds, "save": time.perf_counter() - started},
         "peak_vram": clip.peak_vram,
         "kernels": recording["totals"],

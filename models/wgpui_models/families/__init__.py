@@ -1,25 +1,32 @@
-"""What differs between model families. Each module here is one `Family`, named by its catalog rows."""
+"""What differs between model families. Catalog rows name a module here, whose `FAMILY` is a subclass of `Family`."""
 
 import importlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 import torch
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from wgpui_models.placement import Role
-from wgpui_models.spec import ModelSpec
+from wgpui_models.sound import Sound
+from wgpui_models.spec import Config, ModelSpec
 
 
 @dataclass(frozen=True)
 class Component:
-    """A part with weights. Its class is fixed here, never taken from the model's files."""
+    """A part with weights. Its files can choose among these classes, and name no other."""
 
     role: Role
     model_class: Any
     fp32: bool = False
+    alternatives: tuple[Any, ...] = ()
+
+    def class_for(self, config: Config) -> Any:
+        named = config.get("_class_name"), *(config.get("architectures") or ())
+        return next((other for other in self.alternatives if other.__name__ in named), self.model_class)
 
 
 @dataclass(frozen=True)
@@ -34,41 +41,133 @@ class Job:
     steps: int
     guidance: float
     seed: int
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """Those in use, by the prefix of the pipeline arguments that stand for them."""
+        return {"": self.prompt} | ({"negative_": self.negative_prompt} if self.guidance > 1 else {})
+
+    def sampling(self, stages: "Stages") -> dict[str, Any]:
+        """The arguments that every video pipeline takes, to run as far as the latents."""
+        return {
+            "width": self.width,
+            "height": self.height,
+            "num_frames": self.frames,
+            "num_inference_steps": self.steps,
+            "guidance_scale": self.guidance,
+            "generator": torch.Generator().manual_seed(self.seed),  # on the CPU: the same noise on any GPU
+            "callback_on_step_end": stages.after_step,
+            "output_type": "latent",
+        }
 
 
-class Family(Protocol):
-    COMPONENTS: Mapping[str, Component]
-    MAX_PROMPT_TOKENS: int
+@dataclass(frozen=True)
+class Latents:
+    video: Tensor  # [B, C, T, H, W], as `Family.decode` takes it
+    sound: Tensor | None = None  # as `Family.decode_sound` takes it
 
-    def assemble(self, spec: ModelSpec, parts: dict[str, Any], dtype: torch.dtype) -> Any:
-        """The pipeline. A synthetic model brings only the parts in `spec.architecture`."""
 
-    def working_bytes(self, spec: ModelSpec, job: Job) -> tuple[int, int]:
-        """An estimate of the VRAM above the weights that denoising and decoding take."""
+@dataclass(frozen=True)
+class Meter:
+    """How far a decode has come: each output of `module` is worth `share(output)` of `total`."""
 
+    module: nn.Module
+    total: int
+    share: Callable[[Tensor], float] = lambda _: 1
+
+
+class Stages(Protocol):
+    """The progress of a run. Its first stage of denoising has begun already."""
+
+    def begin(self, stage: str, total: int) -> None: ...
+
+    def after_step(self, pipe: Any, step: int, timestep: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A pipeline's `callback_on_step_end`."""
+
+    def require_finite(self, source: str, *tensors: Tensor) -> None: ...
+
+
+class Family(ABC):
+    COMPONENTS: ClassVar[Mapping[str, Component]]
+    MAX_PROMPT_TOKENS: ClassVar[int]
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
+        """The pipeline, with each part as an attribute. A synthetic model brings only those in `spec.architecture`."""
+
+    @abstractmethod
+    def working_bytes(self, job: Job) -> tuple[int, int]:
+        """An estimate of the VRAM above the weights that denoising and decoding take in the stock model."""
+
+    @abstractmethod
     def encode_text(self, pipe: Any, job: Job, device: torch.device) -> dict[str, Tensor]:
         """The pipeline arguments that stand for the prompts."""
 
-    def denoise(
-        self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, after_step: Callable[..., Any]
-    ) -> Tensor:
-        """Run the pipeline as far as the latents. `after_step` is its `callback_on_step_end`."""
+    @abstractmethod
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents: ...
 
-    def decode(self, pipe: Any, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Latents to [B, 3, T, H, W] in -1 to 1, fed to the VAE in `dtype` or else the decoder's own."""
+    def autoencoder(self, pipe: Any, job: Job) -> Any:
+        """The model that decodes this job's video. It has a `decoder`, and diffusers' switches for tiling."""
+        return pipe.vae
 
-    def decoder_calls(self, pipe: Any, latents: Tensor) -> int:
-        """How many times `decode` will call `pipe.vae.decoder`."""
+    def start_tiling(self, pipe: Any, job: Job) -> None:
+        """For a decode that ran out of memory."""
+        self.autoencoder(pipe, job).enable_tiling()
 
-    def reset(self, pipe: Any) -> None:
+    @abstractmethod
+    def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Latents to [B, 3, T, H, W], where -1 is black and 1 is white, fed in `dtype` or else the decoder's own."""
+
+    @abstractmethod
+    def decode_meter(self, pipe: Any, job: Job, latents: Tensor) -> Meter:
+        """Progress and Cancel act at each call of its module."""
+
+    def decode_sound(self, pipe: Any, latents: Tensor) -> Sound:
+        """For a family whose `Latents` have sound."""
+        raise NotImplementedError
+
+    def reset(self, pipe: Any) -> None:  # noqa: B027 (most families keep nothing)
         """Drop what an interrupted run left behind."""
 
     def latent_shape(self, pipe: Any, job: Job) -> tuple[int, ...]:
-        """[B, C, T, H, W]."""
+        """Of `Latents.video`."""
+        vae, scale = pipe.vae, pipe.vae.spatial_compression_ratio
+        frames = (job.frames - 1) // vae.temporal_compression_ratio + 1
+        return 1, vae.config.latent_channels, frames, job.height // scale, job.width // scale
 
-    def denoiser_inputs(self, pipe: Any, job: Job, has_image: bool) -> dict[str, Tensor]:
-        """Seeded arguments of one `pipe.transformer` call: activations in its dtype, the timestep in fp32."""
+    @abstractmethod
+    def denoiser_inputs(self, pipe: Any, job: Job, has_image: bool) -> dict[str, Any]:
+        """Seeded arguments of one `pipe.transformer` call, on the CPU, in the dtypes that the pipeline gives them."""
+
+    def tokens(self, job: Job) -> int:
+        """Of the video, in the denoiser."""
+        spec = self.spec
+        return job.width * job.height // spec.side_multiple**2 * ((job.frames - 1) // spec.frame_multiple + 1)
 
 
 def family_of(spec: ModelSpec) -> Family:
-    return cast(Family, importlib.import_module(f"{__name__}.{spec.family}"))
+    return importlib.import_module(f"{__name__}.{spec.family}").FAMILY(spec)
+
+
+def sibling(pipe: Any, pipeline_class: Any, **settings: Any) -> Any:
+    """Another pipeline on the same parts. Not `from_pipe`, which casts them."""
+    other = pipeline_class(**pipe.components, **settings)
+    other.set_progress_bar_config(disable=True)
+    return other
+
+
+def tile_sides(vae: Any, latents: Tensor) -> list[list[int]]:
+    """The heights, then the widths, of the tiles that a diffusers VAE will cut these latents into."""
+    scale, sides = vae.spatial_compression_ratio, latents.shape[3:]
+    tiles = vae.tile_sample_min_height // scale, vae.tile_sample_min_width // scale
+    strides = vae.tile_sample_stride_height // scale, vae.tile_sample_stride_width // scale
+    if not vae.use_tiling or (sides[0] <= tiles[0] and sides[1] <= tiles[1]):
+        return [[side] for side in sides]
+    return [
+        [min(tile, side - start) for start in range(0, side, stride)]
+        for side, tile, stride in zip(sides, tiles, strides, strict=True)
+    ]

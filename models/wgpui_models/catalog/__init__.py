@@ -1,0 +1,137 @@
+"""The models on offer, and how a name, a folder or a hub id becomes a `ModelSpec`. Imports no torch.
+
+Each module here has a family's `ROWS`, and its `PIPELINES`: for each diffusers pipeline class, a function that gives
+the row whose defaults suit a folder of that class, with the folder's own parts and size rules. The configurations in
+the rows are the published ones, less the keys that have the default of the diffusers class.
+"""
+
+import difflib
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from wgpui_models import folders, hub
+from wgpui_models.catalog import kandinsky, ltx, ltx2, wan
+from wgpui_models.catalog.wan import STARTER
+from wgpui_models.errors import Refusal
+from wgpui_models.spec import Defaults, ModelSpec, Option
+
+__all__ = ["CATALOG", "OPTIONS", "STARTER", "SYNTHETIC", "Defaults", "ModelSpec", "resolve"]
+
+SYNTHETIC = "synthetic:"
+MAX_NAME_LENGTH = 4096
+HUB_ID = re.compile(r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:/tree/main)?/?", re.ASCII)
+
+_FAMILIES = (wan, ltx, ltx2, kandinsky)
+_PIPELINES = {name: like for family in _FAMILIES for name, like in family.PIPELINES.items()}
+CATALOG: dict[str, ModelSpec] = {row.name: row for family in _FAMILIES for row in family.ROWS}
+OPTIONS: dict[str, Option] = {option.name: option for row in CATALOG.values() for option in row.options}
+
+
+def resolve(model: str | os.PathLike[str]) -> ModelSpec:
+    """A catalog name, `synthetic:<catalog name>`, a diffusers folder or a hub id. Only the last may use the network."""
+    text = os.fspath(model).strip()
+    if len(text) > 1 and text[0] + text[-1] in ('""', "''", "“”", "‘’"):
+        text = text[1:-1].strip()
+    if not text:
+        raise Refusal(f"Name a model: {', '.join(CATALOG)}, a diffusers folder or a hub id.")
+    if len(text) > MAX_NAME_LENGTH or "\0" in text:
+        raise Refusal(f"A model's name or path has at most {MAX_NAME_LENGTH} characters, none of them NUL.")
+    if text.lower().startswith(SYNTHETIC):
+        return _synthetic(_row(text[len(SYNTHETIC) :].strip()))
+    if text.lower() in CATALOG:
+        return CATALOG[text.lower()]
+    try:
+        path = Path(text).expanduser()
+        if path.exists():
+            return _from_folder(path.resolve())
+    except (OSError, RuntimeError) as error:
+        raise Refusal(f"{text} cannot be read: {error}") from None
+    if hub_id := HUB_ID.fullmatch(text):
+        known = [row for row in CATALOG.values() if row.repo and row.repo.lower() == hub_id[1].lower()]
+        if known or not path.parent.is_dir():
+            return known[0] if known else _from_hub(hub_id[1])
+    if "/" in text or "\\" in text:
+        raise Refusal(f"The folder {path} does not exist.")
+    return _row(text)
+
+
+def _row(name: str) -> ModelSpec:
+    if name.lower() in CATALOG:
+        return CATALOG[name.lower()]
+    close = difflib.get_close_matches(name.lower(), CATALOG, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The catalog has {', '.join(CATALOG)}."
+    raise Refusal(f"There is no model named {name!r}. {hint}")
+
+
+def _synthetic(row: ModelSpec) -> ModelSpec:
+    return replace(
+        row,
+        name=SYNTHETIC + row.name,
+        title=f"{row.title}, synthetic weights",
+        description=f"The architecture of {row.title} with seeded random weights, to tune and time this GPU with no "
+        "download. Its videos are noise.",
+        licence="MIT",
+        size_bytes=0,
+        repo=None,
+        gated=False,
+        folder=None,
+        synthetic=True,
+        words={},
+    )
+
+
+def _describe(folder: Path, name: str) -> ModelSpec:
+    """From the configurations alone. Its title is still that of the row that it is like."""
+    found = folders.Pipeline(folder, name)
+    if isinstance(found.class_name, list):
+        raise Refusal("This model's pipeline is custom code, which wgpui never runs.")
+    if not isinstance(found.class_name, str) or found.class_name not in _PIPELINES:
+        raise Refusal(f"The pipeline class in {folder} is {found.class_name!r}. wgpui runs {', '.join(_PIPELINES)}.")
+    try:
+        spec = _PIPELINES[found.class_name](found)
+    except (TypeError, ValueError, IndexError, KeyError) as error:
+        raise Refusal(f"A config.json in {folder} has a value of the wrong kind: {error}") from None
+    if not all(1 <= multiple <= spec.limits.max_side for multiple in (spec.side_multiple, spec.frame_multiple)):
+        raise Refusal(f"A config.json in {folder} has a scale factor or patch size below 1, or far too large.")
+    return replace(spec, architecture=found.configs(spec.parts), repo=None, gated=False, borrowed={}, folder=None)
+
+
+def _size(folder: Path, spec: ModelSpec) -> int:
+    return sum(weights.file_bytes for weights in folders.check(folder, spec.parts).values())
+
+
+def _from_folder(path: Path) -> ModelSpec:
+    if path.is_file() and path.name != folders.INDEX:
+        raise Refusal(f"{path} is a single file. Name a diffusers pipeline folder: the one that holds {folders.INDEX}.")
+    folder = path.parent if path.is_file() else path
+    in_hub_cache = folder.parent.name == "snapshots"  # where a folder is named by its commit
+    spec = _describe(folder, folder.parent.parent.name if in_hub_cache else folder.name)
+    return replace(
+        spec,
+        name=str(folder),
+        title=folder.name,
+        description=f"The diffusers pipeline in {folder}, with the defaults of {spec.title}.",
+        licence="that of its publisher",
+        size_bytes=_size(folder, spec),
+        folder=folder,
+    )
+
+
+@cache
+def _from_hub(repo: str) -> ModelSpec:
+    licence, spec = f"see the model card of {repo}", None
+    if folder := hub.cached_folder(repo):
+        with suppress(Refusal):
+            described = _describe(folder, repo)
+            spec = replace(described, repo=repo, size_bytes=_size(folder, described))
+    if spec is None:
+        listing = hub.listing(repo)
+        spec = replace(_describe(hub.fetch_configs(listing), repo), repo=repo)
+        size = sum(hub.needed_files(listing, spec).values())
+        licence, spec = listing.licence or licence, replace(spec, size_bytes=size)
+    description = f"The diffusers pipeline {repo} from the Hugging Face hub, with the defaults of {spec.title}."
+    return replace(spec, name=repo, title=repo, description=description, licence=licence)

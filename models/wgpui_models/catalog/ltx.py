@@ -1,0 +1,96 @@
+"""LTX-Video."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from wgpui_models.folders import Pipeline
+from wgpui_models.spec import UNGUIDED, Choice, Config, Defaults, Limits, ModelSpec, Option, Source
+
+PARTS = ("tokenizer", "text_encoder", "transformer", "vae", "scheduler")
+DISTILLED = UNGUIDED | {"steps"}
+STAGES = Option(
+    "stages",
+    "Two stages make the clip at half the width and height, then upsample and refine it. The default size doubles.",
+    {"1": Choice("One stage"), "2": Choice("Two stages", scale=2)},
+)
+
+DENOISER_13B = {"attention_head_dim": 128, "cross_attention_dim": 4096, "num_layers": 48}
+VAE_095 = {
+    "block_out_channels": [128, 256, 512, 1024, 2048],
+    "down_block_types": ["LTXVideo095DownBlock3D"] * 4,
+    "layers_per_block": [4, 6, 6, 2, 2],
+    "spatio_temporal_scaling": [True] * 4,
+    "downsample_type": ["spatial", "temporal", "spatiotemporal", "spatiotemporal"],
+    "decoder_block_out_channels": [256, 512, 1024],
+    "decoder_layers_per_block": [5] * 4,
+    "decoder_spatio_temporal_scaling": [True] * 3,
+    "decoder_inject_noise": [False] * 4,
+    "upsample_residual": [True] * 3,
+    "upsample_factor": [2] * 3,
+    "timestep_conditioning": True,
+    "spatial_compression_ratio": 32,
+    "temporal_compression_ratio": 8,
+}
+
+_DEFAULTS = Defaults(
+    width=768,
+    height=512,
+    frames=161,
+    steps=40,
+    guidance=3.0,
+    negative_prompt="worst quality, inconsistent motion, blurry, jittery, distorted",
+    example_prompt="A tabby cat walks through tall grass at sunrise. The camera follows low and close behind it as "
+    "the stems part. Warm light catches its fur, and mist lies over the field beyond. Real-life footage.",
+)
+_ltx = partial(ModelSpec, family="ltx", fps=24, side_multiple=32, frame_multiple=8, start_image="optional")
+
+FULL = _ltx(
+    name="ltx-video-0.9.5",
+    title="LTX-Video 2B",
+    description="Text or a start image to video, quickly. It does best with a long, detailed prompt.",
+    licence="OpenRAIL-M",
+    repo="Lightricks/LTX-Video-0.9.5",
+    size_bytes=25 * 10**9,
+    defaults=_DEFAULTS,
+    parts=PARTS,
+    architecture={"transformer": {}, "vae": VAE_095},
+)
+FAST = _ltx(
+    name="ltx-video-0.9.8-13b-distilled",
+    title="LTX-Video 13B distilled",
+    description="Text or a start image to video in 8 steps, with a second stage for large sizes.",
+    licence="LTXV Open Weights",
+    repo="Lightricks/LTX-Video-0.9.8-13B-distilled",
+    size_bytes=48 * 10**9,
+    defaults=replace(_DEFAULTS, steps=8, guidance=1.0, negative_prompt=""),
+    fixed=DISTILLED,
+    options=(STAGES,),
+    parts=(*PARTS, "latent_upsampler"),
+    borrowed={"latent_upsampler": Source("a-r-r-o-w/LTX-0.9.8-Latent-Upsampler")},  # as in diffusers' documentation
+    architecture={"transformer": DENOISER_13B, "vae": VAE_095, "latent_upsampler": {}},
+)
+ROWS = (FULL, FAST)
+
+
+def size_rules(vae: Config) -> dict[str, Any]:
+    return {
+        "side_multiple": int(vae.get("spatial_compression_ratio") or 32),
+        "frame_multiple": int(vae.get("temporal_compression_ratio") or 8),
+    }
+
+
+def _like(found: Pipeline) -> ModelSpec:
+    """Only its name tells a distilled model. Those before 0.9.5 shift their schedule, and have no second stage."""
+    before_095 = bool(found.config("scheduler").get("use_dynamic_shifting"))
+    two_stages = found.has("latent_upsampler") and not before_095
+    return replace(
+        FAST if "distil" in found.name.lower() and not before_095 else FULL,
+        parts=(*PARTS, "latent_upsampler") if two_stages else PARTS,
+        options=(STAGES,) if two_stages else (),
+        limits=Limits(min_steps=2 if before_095 else 1),
+        **size_rules(found.config("vae")),
+    )
+
+
+PIPELINES = dict.fromkeys(("LTXPipeline", "LTXImageToVideoPipeline", "LTXConditionPipeline"), _like)

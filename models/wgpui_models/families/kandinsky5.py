@@ -1,0 +1,108 @@
+"""Kandinsky 5, and what Kandinsky 6 shares with it."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from diffusers import (
+    AutoencoderKLHunyuanVideo,
+    FlowMatchEulerDiscreteScheduler,
+    Kandinsky5I2VPipeline,
+    Kandinsky5T2VPipeline,
+    Kandinsky5Transformer3DModel,
+)
+from PIL.Image import Image
+from torch import Tensor
+
+from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, tile_sides
+from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
+
+NO_TEXT_ENCODERS = dict.fromkeys(("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2"))
+SHIFT = 5.0
+SHARED_COMPONENTS = {
+    "text_encoder": Component("encoder", transformers.Qwen2_5_VLForConditionalGeneration),
+    "text_encoder_2": Component("encoder", transformers.CLIPTextModel),
+    "vae": Component("vae", AutoencoderKLHunyuanVideo),
+}
+
+
+class KandinskyBase(Family):
+    """Qwen2.5-VL reads only text here, so its tokenizer stands in for its processor, which needs torchvision."""
+
+    DEFAULT_WIDTH: ClassVar[int]
+
+    def working_bytes(self, job: Job) -> tuple[int, int]:
+        denoiser, vae = self.spec.architecture["transformer"], self.spec.architecture["vae"]
+        pixels, frames = job.width * job.height, (job.frames - 1) // self.spec.frame_multiple + 1
+        tokens = pixels // (2 * vae.get("spatial_compression_ratio", 8)) ** 2 * frames
+        # Stock decodes 17 frames at a time, and holds the clip about three times over as it joins them.
+        decoding = pixels * (3400 * min(job.frames, 17) + 18 * job.frames)
+        return tokens * 30 * denoiser.get("model_dim", self.DEFAULT_WIDTH), decoding
+
+    def seeded_text(self, pipe: Any, prompt: str) -> tuple[Tensor, Tensor]:
+        """What a synthetic model has for a prompt's embeddings and its pooled one."""
+        config, dtype = pipe.transformer.config, pipe.transformer.dtype
+        words = text_noise([prompt], PROMPT_TOKENS, config.in_text_dim)
+        return words.to(dtype), text_noise([prompt], config.in_text_dim2).to(dtype)
+
+    def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        vae = pipe.vae
+        return vae.decode(latents.to(dtype or vae.dtype) / vae.config.scaling_factor, return_dict=False)[0]
+
+    def decode_meter(self, pipe: Any, job: Job, latents: Tensor) -> Meter:
+        vae, frames = pipe.vae, latents.shape[2]
+        scale = vae.temporal_compression_ratio
+        in_pieces = frames > vae.tile_sample_min_num_frames // scale
+        pieces = math.ceil(frames / (vae.tile_sample_stride_num_frames // scale)) if in_pieces else 1
+        return Meter(vae.decoder, pieces * math.prod(map(len, tile_sides(vae, latents))))
+
+    def video_inputs(self, pipe: Any, job: Job) -> dict[str, Any]:
+        _, channels, *size = self.latent_shape(pipe, job)
+        if pipe.transformer.config.visual_cond:
+            channels = 2 * channels + 1  # with an image's latents and their mask
+        words, pooled = self.seeded_text(pipe, "")
+        video = noise(1, 1, *size, channels).to(pipe.transformer.dtype)
+        return {"hidden_states": video, "encoder_hidden_states": words, "pooled_projections": pooled}
+
+
+class Kandinsky5(KandinskyBase):
+    COMPONENTS: ClassVar = SHARED_COMPONENTS | {"transformer": Component("denoiser", Kandinsky5Transformer3DModel)}
+    MAX_PROMPT_TOKENS = 512
+    DEFAULT_WIDTH = 2048
+
+    def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
+        if parts["transformer"].config.attention_type == "nabla":  # no other backend takes its block mask
+            for block in parts["transformer"].visual_transformer_blocks:
+                block.self_attention.set_attention_backend("flex")
+        pipeline_class = Kandinsky5I2VPipeline if self.spec.start_image == "required" else Kandinsky5T2VPipeline
+        return pipeline_class(**NO_TEXT_ENCODERS | {"scheduler": FlowMatchEulerDiscreteScheduler(shift=SHIFT)} | parts)
+
+    def encode_text(self, pipe: Any, job: Job, device: torch.device) -> dict[str, Tensor]:
+        text = {}
+        for sign, prompt in job.prompts.items():  # not in one batch: the pipeline would attend to the padding
+            if pipe.text_encoder is None:
+                words, pooled = self.seeded_text(pipe, prompt)
+            else:
+                words, pooled, _ = pipe.encode_prompt(prompt, max_sequence_length=self.MAX_PROMPT_TOKENS, device=device)
+            text[f"{sign}prompt_embeds_qwen"], text[f"{sign}prompt_embeds_clip"] = words.to(device), pooled.to(device)
+            text[f"{sign}prompt_cu_seqlens"] = torch.tensor([0, words.shape[1]])
+        return text
+
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents:
+        latents = pipe(**text, **({} if image is None else {"image": image}), **job.sampling(stages)).frames
+        return Latents(latents.permute(0, 4, 1, 2, 3).contiguous())
+
+    def denoiser_inputs(self, pipe: Any, job: Job, has_image: bool) -> dict[str, Any]:
+        inputs, patch = self.video_inputs(pipe, job), pipe.transformer.config.patch_size
+        video = inputs["hidden_states"]
+        return inputs | {
+            "timestep": torch.full((1,), 500.0, dtype=video.dtype),
+            "visual_rope_pos": [torch.arange(side // step) for side, step in zip(video.shape[1:4], patch, strict=True)],
+            "text_rope_pos": torch.arange(PROMPT_TOKENS),
+            "scale_factor": (1, 2, 2),
+            "sparse_params": pipe.get_sparse_params(video, video.device),
+        }
+
+
+FAMILY = Kandinsky5

@@ -1,0 +1,168 @@
+"""LTX-2, 2.3 and 2.5: one denoiser makes the video and its sound."""
+
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from diffusers import (
+    AutoencoderKLLTX2Audio,
+    AutoencoderKLLTX2Video,
+    FlowMatchEulerDiscreteScheduler,
+    LTX2ImageToVideoPipeline,
+    LTX2LatentUpsamplerModel,
+    LTX2Pipeline,
+    LTX2TextConnectors,
+    LTX2VideoDiffusionDecoderModel,
+    LTX2VideoTransformer3DModel,
+)
+from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
+from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder, LTX2VocoderWithBWE
+from PIL.Image import Image
+from torch import Tensor
+from torch.nn import functional
+
+from wgpui_models.families import Component, Job, Latents, Stages, sibling
+from wgpui_models.families.ltx import LtxBase, has_two_stages
+from wgpui_models.placement import GIB
+from wgpui_models.sound import Sound
+from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
+
+SHIFTED = {
+    "use_dynamic_shifting": True,
+    "base_shift": 0.95,
+    "max_shift": 2.05,
+    "base_image_seq_len": 1024,
+    "max_image_seq_len": 4096,
+    "shift_terminal": 0.1,
+}
+UNSHIFTED = {"use_dynamic_shifting": False, "shift": 1.0, "shift_terminal": None}
+# The pipeline turns all of these on by default, whatever `guidance_scale` is, and each costs a denoiser call.
+UNPERTURBED = {"stg_scale": 0.0, "audio_stg_scale": 0.0}
+UNGUIDED = UNPERTURBED | {
+    "audio_guidance_scale": 1.0,
+    "modality_scale": 1.0,
+    "audio_modality_scale": 1.0,
+    "guidance_rescale": 0.0,
+    "audio_guidance_rescale": 0.0,
+}
+TILE_STRIDES = (14, 13)  # in latents; the first is diffusers' own
+CONNECTOR_BYTES = 2 * GIB  # for one prompt: a few copies of every hidden state of the text encoder
+
+
+class Ltx2(LtxBase):
+    COMPONENTS: ClassVar = {
+        "text_encoder": Component(
+            "encoder",
+            transformers.Gemma3ForConditionalGeneration,
+            alternatives=(transformers.Gemma4UnifiedForConditionalGeneration,),
+        ),
+        "connectors": Component("encoder", LTX2TextConnectors),
+        "transformer": Component("denoiser", LTX2VideoTransformer3DModel),
+        "vae": Component("vae", AutoencoderKLLTX2Video),
+        "latent_upsampler": Component("vae", LTX2LatentUpsamplerModel),
+        "diffusion_decoder": Component("vae", LTX2VideoDiffusionDecoderModel),
+        "audio_vae": Component("vae", AutoencoderKLLTX2Audio, fp32=True),
+        "vocoder": Component("vae", LTX2Vocoder, fp32=True, alternatives=(LTX2VocoderWithBWE,)),
+    }
+    MAX_PROMPT_TOKENS = 1024
+
+    def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
+        scheduler: Any = parts.get("scheduler") or FlowMatchEulerDiscreteScheduler(**SHIFTED)
+        if self.distilled:
+            scheduler = type(scheduler).from_config(scheduler.config, **UNSHIFTED)
+        return self.pipeline(LTX2Pipeline, parts | {"scheduler": scheduler})
+
+    def working_bytes(self, job: Job) -> tuple[int, int]:
+        denoiser = self.spec.architecture["transformer"]
+        width = denoiser.get("num_attention_heads", 32) * denoiser.get("attention_head_dim", 128)
+        # As LTX-Video, with nine rows of modulation and the attention to the sound.
+        denoising = len(job.prompts) * max(self.tokens(job) * 80 * width, CONNECTOR_BYTES)
+        # The diffusion decoder's stock attention fits no GPU, so this is the routed one's.
+        return denoising, self.decoding_bytes(job) * (3 if _decodes_by_diffusion(job) else 1)
+
+    def seeded_text(self, pipe: Any, prompts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
+        config, padding = pipe.connectors.config, self.MAX_PROMPT_TOKENS - PROMPT_TOKENS
+        embeddings = text_noise(prompts, PROMPT_TOKENS, config.caption_channels * config.text_proj_in_factor)
+        mask = torch.arange(self.MAX_PROMPT_TOKENS).repeat(len(prompts), 1) >= padding
+        return functional.pad(embeddings.to(device, pipe.transformer.dtype), (0, 0, padding, 0)), mask.long().to(device)
+
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents:
+        config, run = pipe.transformer.config, pipe
+        arguments = text | job.sampling(stages) | {"frame_rate": float(self.spec.fps), "return_dict": False}
+        arguments["use_cross_timestep"] = config.cross_attn_mod  # from 2.3 on
+        if job.guidance <= 1:
+            arguments |= UNGUIDED
+        elif not config.perturbed_attn:  # 2.0's blocks ignore the perturbation
+            arguments |= UNPERTURBED
+        if image is not None:
+            run, arguments["image"] = sibling(pipe, LTX2ImageToVideoPipeline), image
+        schedule = _noise_levels(DISTILLED_SIGMA_VALUES) if self.distilled else {}
+        video, sound = run(**arguments | self.first_size(job) | schedule)
+        if not has_two_stages(job):
+            return Latents(video, sound)
+        stages.begin("upsample", 1)
+        video = pipe.latent_upsampler(video.to(pipe.latent_upsampler.dtype)).float()
+        stages.require_finite("The latent upsampler", video)
+        levels = STAGE_2_DISTILLED_SIGMA_VALUES
+        stages.begin("refine", len(levels))
+        return Latents(
+            *run(**arguments | _noise_levels(levels), latents=video, audio_latents=sound, noise_scale=levels[0])
+        )
+
+    def autoencoder(self, pipe: Any, job: Job) -> Any:
+        return pipe.diffusion_decoder if _decodes_by_diffusion(job) else pipe.vae
+
+    def start_tiling(self, pipe: Any, job: Job) -> None:
+        if _decodes_by_diffusion(job):
+            return super().start_tiling(pipe, job)
+        scale = pipe.vae.spatial_compression_ratio
+        # A last tile that is one latent wide cannot be padded by reflection.
+        height, width = (
+            scale * next(stride for stride in TILE_STRIDES if side % stride != 1)
+            for side in self.latent_shape(pipe, job)[3:]
+        )
+        return pipe.vae.enable_tiling(tile_sample_stride_height=height, tile_sample_stride_width=width)
+
+    def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        if not _decodes_by_diffusion(job):
+            return self.decode_at(pipe, job, latents, dtype, timestep=0.0)
+        # Its noise is as large as the clip, and drawing that on the CPU would take longer than the decode.
+        decoder, generator = pipe.diffusion_decoder, torch.Generator(latents.device).manual_seed(job.seed)
+        return decoder.decode(latents.to(dtype or decoder.dtype), generator, return_dict=False)[0]
+
+    def decode_sound(self, pipe: Any, latents: Tensor) -> Sound:
+        waveform = pipe.vocoder(pipe.audio_vae.decode(latents.float(), return_dict=False)[0])
+        return Sound(waveform[0].cpu().numpy(), pipe.vocoder.config.output_sampling_rate)
+
+    def denoiser_inputs(self, pipe: Any, job: Job, has_image: bool) -> dict[str, Any]:
+        config, dtype, words = pipe.transformer.config, pipe.transformer.dtype, self.MAX_PROMPT_TOKENS
+        per_second = pipe.audio_sampling_rate / pipe.audio_hop_length / pipe.audio_vae_temporal_compression_ratio
+        length = round(job.frames / self.spec.fps * per_second)
+        widths = config.cross_attention_dim, config.audio_cross_attention_dim
+        if config.use_prompt_embeddings:
+            widths = config.caption_channels, config.caption_channels
+        timestep = torch.full((1,), 500.0)
+        mask = torch.ones(1, words, dtype=torch.long)  # the connectors fill the padding
+        return self.video_inputs(pipe, job, has_image) | {
+            "audio_hidden_states": noise(5, 1, length, config.audio_in_channels).to(dtype),
+            "encoder_hidden_states": noise(2, 1, words, widths[0]).to(dtype),
+            "audio_encoder_hidden_states": noise(3, 1, words, widths[1]).to(dtype),
+            "encoder_attention_mask": mask,
+            "audio_encoder_attention_mask": mask,
+            "audio_timestep": timestep,
+            "sigma": timestep,
+            "audio_num_frames": length,
+            "fps": float(self.spec.fps),
+            "use_cross_timestep": config.cross_attn_mod,
+        }
+
+
+def _decodes_by_diffusion(job: Job) -> bool:
+    return job.options.get("decoder") == "diffusion"
+
+
+def _noise_levels(sigmas: list[float]) -> dict[str, Any]:
+    return {"sigmas": sigmas, "num_inference_steps": len(sigmas)}
+
+
+FAMILY = Ltx2
