@@ -21,7 +21,7 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional
 
-from wgpui_models.families import Component, Job, Latents, Stages, sibling
+from wgpui_models.families import Component, Job, Latents, Meter, Stages, sibling
 from wgpui_models.families.ltx import LtxBase, has_two_stages
 from wgpui_models.placement import GIB
 from wgpui_models.sound import Sound
@@ -129,6 +129,11 @@ class Ltx2(LtxBase):
         # Its noise is as large as the clip, and drawing that on the CPU would take longer than the decode.
         decoder, generator = pipe.diffusion_decoder, torch.Generator(latents.device).manual_seed(job.seed)
         return decoder.decode(latents.to(dtype or decoder.dtype), generator, return_dict=False)[0]
+
+    def decode_meter(self, pipe: Any, job: Job, latents: Tensor) -> Meter:
+        if _decodes_by_diffusion(job) and not pipe.diffusion_decoder.use_tiling:  # every pixel comes at the very end
+            return Meter(pipe.diffusion_decoder.decoder, 1)
+        return super().decode_meter(pipe, job, latents)
 
     def decode_sound(self, pipe: Any, latents: Tensor) -> Sound:
         waveform = pipe.vocoder(pipe.audio_vae.decode(latents.float(), return_dict=False)[0])
