@@ -48,7 +48,7 @@ set "PYTHONPATH=.;kernels;models"
 "%VENV_PYTHON%" -m ruff format --check . || exit /b 1
 "%VENV_PYTHON%" -m mypy || exit /b 1
 "%VENV%\Scripts\lint-imports.exe" || exit /b 1
-"%VENV_PYTHON%" -m pytest
+"%VENV_PYTHON%" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 exit /b %ERRORLEVEL%
 
 :no_python

@@ -73,5 +73,6 @@ if (($# == 0)); then
     "$python" -m ruff format --check .
     "$python" -m mypy
     PYTHONPATH=.:kernels:models "$python" "$venv/bin/lint-imports"
+    set -- --numprocesses auto --maxprocesses 4 --dist loadfile
 fi
 exec "$python" -m pytest "$@"
