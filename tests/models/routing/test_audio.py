@@ -34,16 +34,21 @@ OPS = {
 STFT = {"conv1d", "conv_transpose1d", "sqrt"}  # with the resampler, what LTX-2.3 keeps on stock code
 
 
+def long_enough(name, dtype):
+    """An encoder turns a short track into a dozen numbers, and the ratio of two errors over those is mostly chance."""
+    return audio_work(name, dtype, 480 if "encode" in name else 26)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", AUDIO)
 def test_native(name, dtype):
-    assert check_parity(audio_work(name, dtype), "native", dtype)[0] == OPS[name]
+    assert check_parity(long_enough(name, dtype), "native", dtype)[0] == OPS[name]
 
 
 @pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float32], ids=str)
 @pytest.mark.parametrize("name", AUDIO if ON_GPU else [name for name in AUDIO if "encode" not in name or "H3" in name])
 def test_triton_takes_every_conv_and_snake(name, dtype):
-    work = audio_work(name, dtype) if ON_GPU else audio_work(name, dtype, 12 if "encode" in name else 2, batch=1)
+    work = long_enough(name, dtype) if ON_GPU else audio_work(name, dtype, 12 if "encode" in name else 2, batch=1)
     met, torch_calls = check_parity(work, "triton", dtype)
     assert met == OPS[name]
     assert torch_calls & (BYPASSES | {"conv_transpose1d", "sin"}) == (STFT if "2.3" in name else set())
