@@ -54,6 +54,11 @@ def optimise(model: nn.Module, loss_of_a_batch: Callable[[], Tensor], seconds: f
     optimiser.zero_grad(set_to_none=True)
 
 
+def to_saved_form(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        parameter.data = parameter.data.half().contiguous()
+
+
 def _captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

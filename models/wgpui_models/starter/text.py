@@ -6,16 +6,22 @@ from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 from wgpui_models import starter
 
 PAD, END, UNKNOWN = "<pad>", "</s>", "<unk>"
-VOCABULARY = (PAD, END, UNKNOWN, "a", "moving", *starter.COLOURS, *starter.SHAPES, *starter.DIRECTIONS)
+SPECIAL = (PAD, END, UNKNOWN)
+WORDS = ("a", "moving", *starter.COLOURS, *starter.SHAPES, *starter.DIRECTIONS)
+VOCABULARY = (*SPECIAL, *WORDS)
 
 
 def build_tokenizer() -> PreTrainedTokenizerFast:
     """Ignores letter case and punctuation. Every other word is the one unknown token."""
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, UNKNOWN))
+    return word_tokenizer(WORDS, pre_tokenizers.Split(Regex(r"[\W_]+"), behavior="removed"))
+
+
+def word_tokenizer(words: tuple[str, ...], splitter: pre_tokenizers.PreTokenizer) -> PreTrainedTokenizerFast:
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate((*SPECIAL, *words))}, UNKNOWN))
     tokenizer.normalizer = normalizers.Lowercase()
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\W_]+"), behavior="removed")
+    tokenizer.pre_tokenizer = splitter
     tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"$A {END}", special_tokens=[(END, VOCABULARY.index(END))]
+        single=f"$A {END}", special_tokens=[(END, SPECIAL.index(END))]
     )
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END, unk_token=UNKNOWN)
 

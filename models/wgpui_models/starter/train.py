@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from wgpui_models import starter
 from wgpui_models.starter.data import Painter, captions
-from wgpui_models.starter.optimise import optimise
+from wgpui_models.starter.optimise import optimise, to_saved_form
 from wgpui_models.starter.reading import Scene, read_scene
 from wgpui_models.starter.text import build_text_encoder, build_tokenizer
 
@@ -91,11 +91,6 @@ def _set_layout(vae: nn.Module, channels_last: bool) -> None:
             )
 
 
-def _to_saved_form(model: nn.Module) -> None:
-    for parameter in model.parameters():
-        parameter.data = parameter.data.half().contiguous()
-
-
 @torch.no_grad()
 def _encode_dataset(vae: Any, clips: int, batch: int, device: torch.device) -> Tensor:
     painter, started = Painter(starter.SIDE, device), time.monotonic()
@@ -142,7 +137,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     else:
         _set_layout(vae, channels_last=True)
         optimise(vae, vae_objective(vae, options.vae_batch, device), options.vae_seconds, "VAE")
-        _to_saved_form(vae)
+        to_saved_form(vae)
         vae.save_pretrained(options.output / "vae")
         nn.Module.float(vae)
     _set_layout(vae, channels_last=True)
@@ -155,7 +150,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     optimise(denoiser, objective, options.denoiser_seconds, "denoiser")
 
     for model in (vae, denoiser, text_encoder):
-        _to_saved_form(model)
+        to_saved_form(model)
     pipe.save_pretrained(options.output)
     size = sum(file.stat().st_size for file in options.output.rglob("*") if file.is_file())
     print(f"saved {size / 1e6:.1f} MB in {options.output}", flush=True)
