@@ -11,15 +11,19 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from wgpui import __version__, units
 from wgpui.gpu import WorkerSlot, current_gpu
 from wgpui.home import Home
 from wgpui.jobs import JobStore
+from wgpui.media import AUDIO_SUFFIXES
 from wgpui.settings import load_policy
 from wgpui.worker.status import WorkerStatus
 from wgpui_models import folders
-from wgpui_models.catalog import STARTER
+from wgpui_models.catalog import STARTERS
 from wgpui_models.errors import Refusal
+from wgpui_models.sound import Sound
 
 REINSTALL = "Run `pip install -r requirements.txt`, or delete .venv and start run.sh (run.bat on Windows) again."
 LOW_DISK_BYTES = 2 * 10**9
@@ -78,7 +82,7 @@ def _device_and_kernels() -> Iterator[Finding]:
         yield Finding("device", "ok", f"{status.device['name']}, {memory}")
     else:
         cause, fix = why_no_gpu(bool(shutil.which("nvidia-smi")), torch.version.cuda)
-        yield Finding("device", "warning", f"{cause} Jobs run on the CPU, which suits only the starter model.", fix)
+        yield Finding("device", "warning", f"{cause} Jobs run on the CPU, which suits only the starter models.", fix)
     for family in status.families:
         name = f"kernels: {family['name']}"
         if not family["available"]:
@@ -103,22 +107,33 @@ def why_no_gpu(has_driver: bool, torch_cuda: str | None) -> tuple[str, str]:
 
 
 def _video_files() -> Iterator[Finding]:
-    import numpy as np
-
     from wgpui.media.video import write_video
-    from wgpui_models.sound import Sound
 
-    beep = Sound(np.sin(np.arange(6000, dtype=np.float32) / 8)[None] / 2, 48_000)
     with tempfile.TemporaryDirectory() as folder:
-        write_video(Path(folder) / "check.mp4", np.zeros((2, 32, 32, 3), np.uint8), 16, sound=beep)
+        write_video(Path(folder) / "check.mp4", np.zeros((2, 32, 32, 3), np.uint8), 16, sound=_beep())
     yield Finding("video files", "ok", f"H.264 and AAC were written and read back with PyAV {version('av')}")
+    yield from _audio_files()
+
+
+def _audio_files() -> Iterator[Finding]:
+    from wgpui.media.audio import write_audio
+
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix in AUDIO_SUFFIXES:
+            write_audio(Path(folder) / f"check{suffix}", _beep())
+    yield Finding("audio files", "ok", "WAV, FLAC and MP3 were written and read back")
+
+
+def _beep() -> Sound:
+    return Sound(np.sin(np.arange(6000, dtype=np.float32) / 8)[None] / 2, 48_000)
 
 
 def _starter() -> Iterator[Finding]:
-    assert STARTER.folder is not None
     try:
-        folders.check(STARTER.folder, STARTER.parts)
-        yield Finding("starter", "ok", f"{STARTER.name}, {units.file_size(STARTER.size_bytes)}")
+        for spec in STARTERS:
+            assert spec.folder is not None
+            folders.check(spec.folder, spec.parts)
+        yield Finding("starter", "ok", "; ".join(f"{s.name}, {units.file_size(s.size_bytes)}" for s in STARTERS))
     except Refusal as refusal:
         yield Finding("starter", "warning", str(refusal), "Its files ship with wgpui: get a fresh copy of wgpui.")
 

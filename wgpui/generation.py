@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from wgpui import units
 from wgpui.files import copy_whole
@@ -11,6 +12,7 @@ from wgpui.home import Home
 from wgpui.jobs import Job, JobStore
 from wgpui.settings import Policy
 from wgpui_models.catalog import ModelSpec, resolve
+from wgpui_models.music import LANGUAGES
 from wgpui_models.request import Request, settle
 
 
@@ -25,6 +27,9 @@ class Plan:
     @property
     def shape(self) -> str:
         request = self.request
+        if audio := self.spec.audio:
+            assert request.seconds is not None
+            return units.audio_shape(request.seconds, audio.rate, audio.channels)
         assert request.frames is not None
         frames, seconds = units.count(request.frames, "frame"), request.frames / self.spec.fps
         sound = ", with sound" if self.spec.sound else ""
@@ -36,14 +41,26 @@ class Plan:
         assert request.steps is not None
         guidance = [] if "guidance" in spec.fixed else [f"guidance {request.guidance:g}"]
         chosen = [option.choices[request.options[option.name]].title.lower() for option in spec.options]
-        return ", ".join([units.count(request.steps, "step"), *guidance, *chosen])
+        return ", ".join([*self._music(), units.count(request.steps, "step"), *guidance, *chosen])
+
+    def _music(self) -> list[str]:
+        request, found = self.request, []
+        if request.task == "cover":
+            found.append(f"a cover at strength {request.strength:g}")
+        elif request.task == "repaint":
+            found.append(f"repainting {request.repaint_start:g} to {request.repaint_end:g} s")
+        if request.language:
+            found.append(f"lyrics in {LANGUAGES[request.language]}" if request.lyrics else "instrumental")
+        return [*found, *([f"{request.tempo} BPM"] if request.tempo else []), *([request.key] if request.key else [])]
 
 
 def plan(request: Request) -> Plan:
     """Raises a Refusal for anything that can be seen to be wrong before the model is loaded."""
     spec = resolve(request.model)
     image_size = _upright_size(request.image) if request.image else None
-    settled = settle(request, image_size, spec)
+    reads_track = request.track and spec.takes("track")
+    seconds = _track_seconds(request.track, spec.audio.rate) if reads_track and spec.audio else None
+    settled = settle(request, image_size, spec, seconds)
     used, notes = settled.request, list(settled.notes)
     if image_size and used.width and used.height:
         ratio = (image_size[0] / image_size[1]) / (used.width / used.height)
@@ -54,10 +71,24 @@ def plan(request: Request) -> Plan:
 
 
 def submit(store: JobStore, planned: Plan, policy: Policy | None = None) -> Job:
-    request = planned.request
-    if request.image:
-        request = replace(request, image=keep_input(store.home, Path(request.image)))
+    request = with_inputs_kept(store.home, planned.request)
     return store.submit("generate", {"request": asdict(request), "notes": planned.notes}, policy)
+
+
+def with_inputs_kept(home: Home, request: Request) -> Request:
+    image, track = (path and keep_input(home, Path(path)) for path in (request.image, request.track))
+    return replace(request, image=image, track=track)
+
+
+def open_inputs(home: Home, request: Request, spec: ModelSpec) -> dict[str, Any]:
+    """A stored request's start image and track, as arguments of `generate`."""
+    from wgpui.media.images import read_image
+    from wgpui.media.tracks import read_track
+
+    return {
+        "image": read_image(home.absolute(request.image)) if request.image else None,
+        "track": read_track(home.absolute(request.track), spec.audio.rate) if request.track and spec.audio else None,
+    }
 
 
 @lru_cache(maxsize=8)  # the page plans again at every keystroke; an upload's path never gets other content
@@ -65,6 +96,13 @@ def _upright_size(path: str) -> tuple[int, int]:
     from wgpui.media.images import read_image
 
     return read_image(Path(path)).size
+
+
+@lru_cache(maxsize=8)
+def _track_seconds(path: str, rate: int) -> float:
+    from wgpui.media.tracks import read_track
+
+    return read_track(Path(path), rate).seconds
 
 
 def keep_input(home: Home, source: Path) -> str:

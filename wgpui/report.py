@@ -9,6 +9,11 @@ from wgpui.jobs.job import stage_title
 NO_FIGURE = "–"
 
 
+def medium_of(result: dict[str, Any]) -> str:
+    """Also the result's key for its file."""
+    return "audio" if "audio" in result else "video"
+
+
 def stage_rows(result: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Stage, time and peak VRAM, with a total at the end."""
     seconds, peaks = result["stage_seconds"], result["peak_vram"]

@@ -10,6 +10,15 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {whole_seconds:02d} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
 
 
+def audio_length(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds, 2), 60)
+    return f"{minutes:.0f} min {round(rest, 2):g} s".removeprefix("0 min ").removesuffix(" 0 s")
+
+
+def audio_shape(seconds: float, rate: int, channels: int) -> str:
+    return f"{audio_length(seconds)} of {rate / 1000:g} kHz {'mono' if channels == 1 else 'stereo'}"
+
+
 def file_size(size: float) -> str:
     """Decimal units, as the Hugging Face hub shows them."""
     return f"{size / 1e9:.1f} GB" if size >= 999.95e6 else f"{size / 1e6:.1f} MB"

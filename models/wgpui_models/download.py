@@ -25,12 +25,19 @@ def locate(spec: ModelSpec) -> dict[str, Path]:
     if spec.folder is not None:
         return {part: spec.folder / part for part in spec.parts}
     paths = {}
+    index = hub.cached_folder(spec.repo) if spec.repo and spec.optional_parts else None
     for part, source in spec.sources.items():
+        if index and _is_absent(spec, part, folders.Pipeline(index)):
+            continue
         path = hub.cached_folder(source.repo, source.path_of(folders.config_file(part)))
         if path is None:
             raise Refusal(f"{spec.title} is not downloaded yet: its {part} is missing.")
         paths[part] = path
     return paths
+
+
+def _is_absent(spec: ModelSpec, part: str, found: folders.Pipeline) -> bool:
+    return part in spec.optional_parts and not found.has(part)
 
 
 def is_downloaded(spec: ModelSpec) -> bool:
@@ -83,7 +90,7 @@ def download(
         _check_space(spec, total - done)
         report(0)
         found = folders.Pipeline(hub.fetch_configs(listings[0]))
-        found.configs(part for part in spec.parts if part not in spec.borrowed)
+        found.configs(part for part in spec.parts if part not in spec.borrowed and not _is_absent(spec, part, found))
         for repo, files in missing.items():
             with hub.explained(repo):
                 revision = found.folder.name if repo == spec.repo else None

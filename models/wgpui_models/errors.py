@@ -12,6 +12,6 @@ class Cancelled(Exception):
 
 
 class GenerationFailed(Exception):
-    """The model ran but gave no usable video. `latents` holds the denoised latents if only the decode failed."""
+    """The model ran but gave no usable result. `latents` holds the denoised latents if only the decode failed."""
 
     latents: Any = None

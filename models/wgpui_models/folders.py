@@ -42,7 +42,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def has_weights(part: str) -> bool:
-    return not any(kind in part for kind in ("tokenizer", "scheduler", "processor"))
+    """ACE-Step's audio tokenizer and detokenizer are models."""
+    return part.startswith("audio_") or not any(kind in part for kind in ("tokenizer", "scheduler", "processor"))
 
 
 def config_file(part: str) -> str:
@@ -53,8 +54,12 @@ def config_file(part: str) -> str:
 
 
 def weight_file(part: str) -> str:
-    """The encoders are transformers' models, and the rest diffusers'."""
-    return "model.safetensors" if "encoder" in part else "diffusion_pytorch_model.safetensors"
+    """The text and image encoders are transformers' models, and the rest diffusers'."""
+    return (
+        "model.safetensors"
+        if part.startswith(("text_encoder", "image_encoder"))
+        else "diffusion_pytorch_model.safetensors"
+    )
 
 
 class Pipeline:

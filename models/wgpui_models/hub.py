@@ -89,17 +89,21 @@ def fetch_configs(files: Listing) -> Path:
 def needed_files(files: Listing, spec: ModelSpec) -> dict[str, int]:
     """The bytes of each file of this repository that loading the model needs, weights last."""
     here = {part: source for part, source in spec.sources.items() if source.repo == files.repo}
-    needed = [source.path_of(name) for part, source in here.items() for name in _files_of(files, part, source)]
+    needed = [
+        source.path_of(name)
+        for part, source in here.items()
+        for name in _files_of(files, part, source, part in spec.optional_parts)
+    ]
     if files.repo == spec.repo and folders.INDEX in files.sizes:
         needed.append(folders.INDEX)
     return {name: files.sizes[name] for name in sorted(needed, key=lambda name: (name.endswith(".safetensors"), name))}
 
 
-def _files_of(files: Listing, part: str, source: Source) -> list[str]:
+def _files_of(files: Listing, part: str, source: Source, optional: bool) -> list[str]:
     """Repositories hold further copies of their weights: under the other library's name, as a variant such as
     model.fp16.safetensors, both whole and in shards, or in two sets of shards."""
     paths = [path for path in map(PurePosixPath, files.sizes) if path.parent == PurePosixPath(source.subfolder)]
-    if not paths:
+    if not paths and not optional:
         raise Refusal(f"{files.repo} no longer has the {part} that wgpui expects there.")
     names, whole = {path.name for path in paths} - {folders.INDEX}, folders.weight_file(part)
     small = [name for name in names if name.endswith(SMALL_FILE_SUFFIXES) and ".safetensors" not in name]

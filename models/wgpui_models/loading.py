@@ -95,7 +95,7 @@ class LoadedModel:
 
 def job_of(request: Request) -> Job:
     """For a settled request."""
-    return Job(**{field.name: getattr(request, field.name) for field in fields(Job)})
+    return Job(**{field.name: value for field in fields(Job) if (value := getattr(request, field.name)) is not None})
 
 
 def load(
@@ -119,7 +119,9 @@ def load(
 
     where = pin or Placement.CPU
     if device.type == "cuda" and pin is None:
-        usual = Job("", "", spec.defaults.width, spec.defaults.height, spec.defaults.frames, 1, 1.0, 0)
+        usual = Job(
+            "", "", spec.defaults.width, spec.defaults.height, spec.defaults.frames, seconds=spec.defaults.seconds
+        )
         where = placement.choose(_footprint(spec, weight_bytes, usual), placement.free_vram(device, {}))
     homes = {name: device if where.keeps_on_device(family.COMPONENTS[name].role) else CPU for name in weight_bytes}
     copied = [name for name in homes if homes[name] == CPU and not source.is_mapped(name, dtypes[name])]

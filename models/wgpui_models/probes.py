@@ -1,6 +1,6 @@
 """One denoiser call or one decode on seeded inputs of a request's size, for tuning and comparing kernels.
 
-A request here needs no prompt and no start image.
+A request here needs no prompt, start image or track.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,6 +17,7 @@ import wgpui_kernels as kernels
 from wgpui_models.families import Job
 from wgpui_models.loading import LoadedModel, job_of
 from wgpui_models.request import Request, settle
+from wgpui_models.spec import TRACK_FIELDS
 from wgpui_models.synthetic import noise
 
 NARROW = (torch.float16, torch.bfloat16)
@@ -28,7 +29,7 @@ def denoiser_call(loaded: LoadedModel, request: Request) -> Callable[[], Tensor]
 
 
 def decode_call(loaded: LoadedModel, request: Request, latent_frames: int | None = None) -> Callable[[], Tensor]:
-    """`latent_frames` shortens the clip. Three meet every shape that a longer decode does."""
+    """`latent_frames` shortens the clip, as to its family's `SHORT_DECODE`."""
     job, family = fitted_job(loaded, request), loaded.family
     latents = _latents(loaded, job, latent_frames)
     return torch.no_grad()(lambda: family.decode(loaded.pipe, job, latents))
@@ -52,7 +53,8 @@ def decode_truth(loaded: LoadedModel, request: Request, latent_frames: int | Non
 def fitted_job(loaded: LoadedModel, request: Request) -> Job:
     """The probes' job, with the weights placed for its size."""
     image = "unused" if loaded.spec.start_image == "required" else None
-    job = job_of(settle(replace(request, prompt="unused", image=image, seed=0), spec=loaded.spec).request)
+    no_track: dict[str, Any] = dict.fromkeys(TRACK_FIELDS)
+    job = job_of(settle(replace(request, prompt="unused", image=image, seed=0, **no_track), spec=loaded.spec).request)
     loaded.fit(job)
     return job
 
@@ -85,6 +87,8 @@ class _WidenWeights(TorchFunctionMode):
     """
 
     LAYERS = frozenset({"linear", "conv1d", "conv2d", "conv3d", "layer_norm", "rms_norm", "group_norm"})
+    # Oobleck derives its filters and Snake's frequencies from weights alone, with no activation to promote them.
+    LAYERS |= {"conv_transpose1d", "_weight_norm", "exp"}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from wgpui_models import fields, music
 from wgpui_models.catalog import CATALOG, STARTER, resolve
 from wgpui_models.errors import Refusal
-from wgpui_models.spec import MAX_STEPS, ModelSpec
+from wgpui_models.spec import MAX_STEPS, SONG_FIELDS, TRACK_FIELDS, VIDEO_FIELDS, ModelSpec
 
 MAX_GUIDANCE = 50
 MAX_SEED = 2**63 - 1
-MAX_PROMPT_LENGTH = 20_000
 RANDOM_SEED = -1
 
 
@@ -28,35 +28,51 @@ class Request:
     width: int | None = None
     height: int | None = None
     frames: int | None = None
-    seconds: float | None = None  # another way to give `frames`
+    seconds: float | None = None  # the length of audio; for a video, another way to give `frames`
     steps: int | None = None
     guidance: float | None = None
     seed: int | None = None  # None or -1 draws one
     options: Mapping[str, str] = field(default_factory=dict)  # values of the model's own options, by name
+    lyrics: str | None = None
+    language: str | None = None  # of the lyrics
+    tempo: int | None = None  # beats a minute; None leaves it to the model, as for the key
+    key: str | None = None
+    track: str | None = None  # where the user's track is kept; `generate` takes the sound itself
+    task: str | None = None  # what to do with the track: one of `music.TASKS`
+    strength: float | None = None  # of a cover, from 0 to 1
+    repaint_start: float | None = None  # in seconds
+    repaint_end: float | None = None
 
 
 @dataclass(frozen=True)
 class Settled:
-    request: Request  # every value filled in, with `seconds` turned into `frames`; settling it again changes nothing
+    request: Request  # every value filled in, with a video's length in `frames`; settling it again changes nothing
     notes: list[str]
 
 
-def settle(request: Request, image_size: tuple[int, int] | None = None, spec: ModelSpec | None = None) -> Settled:
+def settle(
+    request: Request,
+    image_size: tuple[int, int] | None = None,
+    spec: ModelSpec | None = None,
+    track_seconds: float | None = None,
+) -> Settled:
     """Fill in defaults, snap to the model's grid and check limits.
 
     With `image_size`, the start image's width and height, a side that is left out follows the image's shape.
-    `spec` saves resolving `request.model` again.
+    `spec` saves resolving `request.model` again. `track_seconds` is the length of the user's track.
     """
     spec = spec or resolve(request.model)
     notes: list[str] = []
     options = _options(spec, request.options)
     spec, request = spec.under(options), _without_fixed(spec, request, notes)
     _check_image(spec, bool(request.image or image_size))
-    prompt = _text("prompt", request.prompt or "")
+    _check_fields(spec, replace(request, track=request.track or ("given" if track_seconds else None)))
+    prompt = fields.text("prompt", request.prompt or "")
     if not (prompt or spec.synthetic or request.image or image_size):
-        raise Refusal(f'The prompt is empty. Describe the video, such as "{spec.defaults.example_prompt}".')
-    negative = spec.defaults.negative_prompt if request.negative_prompt is None else request.negative_prompt
-    width, height = _size(spec, request, image_size, notes)
+        raise Refusal(f'The prompt is empty. Describe the {spec.medium}, such as "{spec.defaults.example_prompt}".')
+    shape = (
+        music.settled(spec, request, track_seconds, notes) if spec.audio else _video(spec, request, image_size, notes)
+    )
     steps = spec.defaults.steps if request.steps is None else request.steps
     guidance = spec.defaults.guidance if request.guidance is None else request.guidance
     random_seed = request.seed in (None, RANDOM_SEED)
@@ -64,22 +80,36 @@ def settle(request: Request, image_size: tuple[int, int] | None = None, spec: Mo
         request,
         model=spec.name,
         prompt=prompt,
-        negative_prompt=_text("negative prompt", negative),
         image=request.image or None,
-        width=width,
-        height=height,
-        frames=_frames(spec, request, notes),
-        seconds=None,
-        steps=_whole("Steps", steps, spec.limits.min_steps, MAX_STEPS),
-        guidance=float(_number("Guidance", guidance, 0, MAX_GUIDANCE)),
-        seed=secrets.randbelow(2**32) if random_seed else _whole("The seed", request.seed, 0, MAX_SEED),
+        steps=fields.whole("Steps", steps, spec.limits.min_steps, MAX_STEPS),
+        guidance=float(fields.number("Guidance", guidance, 0, MAX_GUIDANCE)),
+        seed=secrets.randbelow(2**32) if random_seed else fields.whole("The seed", request.seed, 0, MAX_SEED),
         options=options,
+        **shape,
     )
     if spec.words:
         notes += _vocabulary_notes(spec, settled)
     if spec.synthetic:
-        notes.append("The weights are synthetic: timings and memory are real, and the video is noise.")
+        notes.append(f"The weights are synthetic: timings and memory are real, and the {spec.medium} is noise.")
     return Settled(settled, notes)
+
+
+def _video(spec: ModelSpec, request: Request, image_size: tuple[int, int] | None, notes: list[str]) -> dict[str, Any]:
+    negative = spec.defaults.negative_prompt if request.negative_prompt is None else request.negative_prompt
+    width, height = _size(spec, request, image_size, notes)
+    size = {"width": width, "height": height, "frames": _frames(spec, request, notes), "seconds": None}
+    return size | {"negative_prompt": fields.text("negative prompt", negative)}
+
+
+def _check_fields(spec: ModelSpec, request: Request) -> None:
+    for name in sorted(VIDEO_FIELDS | SONG_FIELDS | TRACK_FIELDS):
+        if getattr(request, name) in (None, "") or spec.takes(name):
+            continue
+        label = name.replace("_", " ")
+        if name in VIDEO_FIELDS:
+            raise Refusal(f"{spec.title} makes audio, and takes no {label}. Its length is given in seconds.")
+        able = ", ".join(row.name for row in CATALOG.values() if row.takes(name))
+        raise Refusal(f"{spec.title} takes no {label}. Leave that out, or choose {able}.")
 
 
 def _options(spec: ModelSpec, asked: Mapping[str, str]) -> dict[str, str]:
@@ -116,27 +146,6 @@ def _check_image(spec: ModelSpec, has_image: bool) -> None:
         raise Refusal(f"{spec.title} needs a start image.")
 
 
-def _text(label: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise Refusal(f"The {label} must be text.")
-    if len(value) > MAX_PROMPT_LENGTH:
-        raise Refusal(f"The {label} has {len(value):,} characters. The limit is {MAX_PROMPT_LENGTH:,}.")
-    # A terminal in another encoding hands over lone surrogates, on which tokenizers and SQLite fail.
-    return value.encode(errors="replace").decode().strip()
-
-
-def _number(label: str, value: Any, lowest: float, highest: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= highest:
-        raise Refusal(f"{label} must be a number from {lowest:,} to {highest:,}, not {value!r}.")
-    return value
-
-
-def _whole(label: str, value: Any, lowest: int, highest: int) -> int:
-    if _number(label, value, lowest, highest) != int(value):
-        raise Refusal(f"{label} must be a whole number, not {value!r}.")
-    return int(value)
-
-
 def _nearest_multiple(value: float, multiple: int) -> int:
     return math.floor(value / multiple + 0.5) * multiple
 
@@ -151,7 +160,7 @@ def _size(spec: ModelSpec, request: Request, image_size: tuple[int, int] | None,
     def given(label: str, side: int | None) -> int | None:
         if side is None:
             return None
-        used = on_grid(_whole(label, side, 1, spec.limits.max_side))
+        used = on_grid(fields.whole(label, side, 1, spec.limits.max_side))
         if used != side:
             rule = f"at least {least}" if side < spec.limits.min_side else f"multiples of {multiple}"
             notes.append(f"{label} {side:g} becomes {used}: this model's sides are {rule}.")
@@ -179,13 +188,13 @@ def _frames(spec: ModelSpec, request: Request, notes: list[str]) -> int:
     if request.seconds is not None:
         if request.frames is not None:
             raise Refusal("Give the length as frames or as seconds, not both.")
-        seconds = _number("Seconds", request.seconds, 0.01, most // spec.fps)
+        seconds = fields.number("Seconds", request.seconds, 0.01, most // spec.fps)
         frames = on_grid(seconds * spec.fps)
         notes.append(f"{seconds:g} s becomes {frames} frames: {frames / spec.fps:.2f} s at {spec.fps} frames a second.")
         return frames
     if request.frames is None:
         return on_grid(spec.defaults.frames)
-    frames = on_grid(_whole("Frames", request.frames, 1, most))
+    frames = on_grid(fields.whole("Frames", request.frames, 1, most))
     if frames != request.frames:
         rule = f"at least {least}" if request.frames < least else f"{multiple}n+1"
         notes.append(f"{request.frames:g} frames become {frames}: this model makes {rule} frames.")
@@ -196,16 +205,17 @@ def _vocabulary_notes(spec: ModelSpec, request: Request) -> list[str]:
     typed = set(re.findall(r"[^\W_]+", request.prompt.lower()))
     absent = {kind: words for kind, words in spec.words.items() if typed.isdisjoint(words)}
     listed = "; ".join(f"{kind}: {', '.join(words)}" for kind, words in absent.items())
-    notes = []
+    notes, makes = [], "plays a tone" if spec.audio else "draws a shape"
     if len(absent) == len(spec.words):
         notes.append(
-            f"The starter model knows none of the words in this prompt, so it draws a shape at random. Its words are "
+            f"The starter model knows none of the words in this prompt, so it {makes} at random. Its words are "
             f"{listed}. For anything else, choose another model."
         )
     elif absent:
         notes.append(f"The prompt names no {' or '.join(absent)} that the starter knows ({listed}), so it picks one.")
     trained = spec.defaults
-    if (request.width, request.height, request.frames) != (trained.width, trained.height, trained.frames):
+    size = request.width, request.height, request.frames
+    if not spec.audio and size != (trained.width, trained.height, trained.frames):
         notes.append(
             f"The starter model was trained only at {trained.width}×{trained.height} and {trained.frames} frames. "
             "At other sizes it may draw several shapes, or none."

@@ -13,17 +13,34 @@ MAX_SIDE = 4096
 MAX_FRAMES = 1025
 MAX_STEPS = 1000
 UNGUIDED = frozenset({"guidance", "negative_prompt"})
+# Fields of a request that only some models take.
+VIDEO_FIELDS = frozenset({"width", "height", "frames", "negative_prompt"})
+SONG_FIELDS = frozenset({"lyrics", "language", "tempo", "key"})
+TRACK_FIELDS = frozenset({"track", "task", "strength", "repaint_start", "repaint_end"})
 
 
 @dataclass(frozen=True)
 class Defaults:
-    width: int
-    height: int
-    frames: int
-    steps: int
-    guidance: float
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    steps: int = 1
+    guidance: float = 1.0
     negative_prompt: str = ""
     example_prompt: str = ""
+    seconds: float = 0.0  # for an audio model, in place of the size and the frames
+
+
+@dataclass(frozen=True)
+class Audio:
+    """What a model that makes audio alone has in place of a frame rate and size rules."""
+
+    rate: int
+    channels: int
+    shortest: float  # seconds
+    longest: float
+    trained_from: float = 0  # anything shorter gets a note
+    inputs: frozenset[str] = frozenset()  # of SONG_FIELDS and TRACK_FIELDS
 
 
 @dataclass(frozen=True)
@@ -77,10 +94,12 @@ class ModelSpec:
     family: str  # a module of `wgpui_models.families`
     licence: str
     defaults: Defaults
-    fps: int
-    side_multiple: int  # width and height are multiples of this
-    frame_multiple: int  # the frame count is a multiple of this, plus one
     parts: tuple[str, ...]  # the subfolders that are downloaded and loaded
+    optional_parts: tuple[str, ...] = ()  # of those, the ones that a repository may lack
+    fps: int = 0
+    side_multiple: int = 1  # width and height are multiples of this
+    frame_multiple: int = 1  # the frame count is a multiple of this, plus one
+    audio: Audio | None = None  # None for a video model
     limits: Limits = Limits()
     start_image: StartImage = "refused"
     sound: bool = False
@@ -102,6 +121,16 @@ class ModelSpec:
         if self.repo is None:
             return {}
         return {part: self.borrowed.get(part) or Source(self.repo, part) for part in self.parts}
+
+    @property
+    def medium(self) -> Literal["video", "audio"]:
+        return "audio" if self.audio else "video"
+
+    def takes(self, name: str) -> bool:
+        """Whether this field of a request has a say."""
+        if name in SONG_FIELDS | TRACK_FIELDS:
+            return self.audio is not None and name in self.audio.inputs
+        return name not in self.fixed and not (self.audio and name in VIDEO_FIELDS)
 
     def offers(self, option_name: str) -> bool:
         return any(option.name == option_name for option in self.options)

@@ -51,6 +51,8 @@ def _draw(path: list[str], weight: Tensor, generator: torch.Generator) -> Tensor
     """Freshly initialised weights hide faults: a norm's ones can be skipped, and flat attention ignores RoPE."""
     if weight.ndim == 0:  # a gain
         return weight.fill_(1)
+    if path[-1] in ("weight_g", "alpha", "beta") and weight.ndim == 3:  # at deviation 1, Oobleck's output is chaos
+        return weight.normal_(0.5 if path[-1] == "weight_g" else 0, 0.1, generator=generator)
     if path[-1] == "bias":
         return weight.normal_(0, 0.02, generator=generator)
     if path[-1] in ("weight", "gamma") and weight.squeeze().ndim < 2:

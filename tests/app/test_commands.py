@@ -161,7 +161,7 @@ def test_models_lists_size_and_licence_without_torch_or_pyav(home, tmp_path):
     variables = {"PYTHONPATH": without(tmp_path / "bare", "torch", "av", "gradio"), "HF_HOME": str(tmp_path / "hf")}
     listed = json.loads(run_command(home, "models", "--json", **variables).stdout)["models"]
     assert [model["name"] for model in listed] == list(CATALOG)
-    assert [model["name"] for model in listed if model["downloaded"]] == ["starter-video"]
+    assert [model["name"] for model in listed if model["downloaded"]] == ["starter-video", "starter-audio"]
     row = next(line for line in run_command(home, "models", **variables).stdout.splitlines() if "t2v-1.3b" in line)
     assert all(part in row for part in (" GB", "Apache-2.0", "not downloaded"))
 

@@ -8,11 +8,12 @@ from playwright.sync_api import expect
 
 import wgpui_kernels as kernels
 from support import tiny_pipelines
+from support.browsing import choose, downloaded, open_tab, run_by_clicking
 from support.running_app import running_app, wait_for
 from wgpui import generation
 from wgpui.compare.summary import CompareSummary
 from wgpui.home import Home
-from wgpui.jobs import JobStore, State
+from wgpui.jobs import JobStore
 from wgpui.panel.runs import runs_of
 from wgpui.settings import Policy, load_policy, save_policy
 from wgpui_models.request import Request
@@ -40,35 +41,10 @@ def store(app):
     save_policy(app.home, Policy())
 
 
-def open_tab(page, name):
-    page.get_by_role("tab", name=name).click()
-    return page.get_by_role("tabpanel").filter(visible=True)
-
-
-def choose(page, dropdown, option):
-    dropdown.click()
-    page.get_by_role("option", name=option, exact=True).click()
-    expect(page.get_by_role("option")).to_have_count(0)  # the list fades out, and the next one has the same options
-
-
 def fill_size(tab, *names):
     expect(tab.get_by_label("Folder or hub id")).to_have_value(str(tiny_pipelines.folder()))
     for name in names:
         tab.get_by_label(name.capitalize(), exact=True).fill(str(tiny_pipelines.SMALL[name]))
-
-
-def run_by_clicking(button, store, kind):
-    before = [job.id for job in store.recent(kind)]
-    button.click()
-    job = wait_for(lambda: next((j for j in store.recent(kind) if j.id not in before and not j.active), None), kind)
-    assert job.state is State.DONE, job.error_detail
-    return job
-
-
-def downloaded(page, button):
-    with page.expect_download() as download:
-        button.click()
-    return download.value
 
 
 def plotted(page, elem_id):

@@ -36,6 +36,7 @@ WEIGHTS = "diffusion_pytorch_model"
             {"transformer": "ltx23_dit"} | {part: f"ltx23_{part}" for part in ("vae", "connectors", "vocoder")},
         ),
         ("ltx-2.5", {"transformer": "ltx25_dit", "diffusion_decoder": "ltx25_diffusion_decoder"}),
+        ("ace-step-1.5-xl-turbo", {"transformer": "ace_step15_xl_turbo_dit", "vae": "ace_step15_oobleck_vae"}),
         ("kandinsky-5-lite", {"transformer": "kandinsky5_lite_dit", "vae": "hunyuan_video_vae"}),
         ("kandinsky-6-lite", {"transformer": "kandinsky6_lite_dit", "audio_vae": "mmaudio_vae"}),
         ("kandinsky-6-lite-distilled", {"transformer": "kandinsky6_lite_distill_dit", "vocoder": "mmaudio_vocoder"}),

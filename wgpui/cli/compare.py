@@ -1,4 +1,4 @@
-"""Run one prompt and seed on two sets of kernels, and compare their speed, memory and pictures."""
+"""Run one prompt and seed on two sets of kernels, and compare their speed, memory and output."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Generate a video from a prompt, and perhaps a start image."""
+"""Generate a video or music from a prompt, and perhaps a start image or a track."""
 
 import argparse
 from dataclasses import asdict
@@ -12,20 +12,25 @@ from wgpui.cli.terminal import print_json, say, table
 from wgpui.files import copy_whole
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore
+from wgpui.media import AUDIO_SUFFIXES
 from wgpui.settings import Policy
+from wgpui_models.catalog import resolve
 from wgpui_models.errors import GenerationFailed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_request_arguments(parser)
     options.add_policy_arguments(parser)
-    parser.add_argument("--output", metavar="FILE.mp4", help="where to put a copy of the video kept under WGPUI_HOME")
+    parser.add_argument(
+        "--output", metavar="FILE", help="where to put a copy: .mp4 for a video; .wav, .flac or .mp3 for audio"
+    )
     parser.add_argument("--yes", action="store_true", help="download the model, if need be, without asking")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    output = None if arguments.output is None else options.writable_output(arguments.output, ".mp4")
+    suffixes = AUDIO_SUFFIXES if resolve(arguments.model).audio else (".mp4",)
+    output = None if arguments.output is None else options.writable_output(arguments.output, *suffixes)
     planned = generation.plan(options.request_from(arguments))
     home = Home.default()
     policy = options.policy_from(arguments, home)
@@ -34,16 +39,25 @@ def run(arguments: argparse.Namespace) -> None:
         _announce(planned, policy, output)
         job = follow(store, generation.submit(store, planned, policy))
 
-    video = home.absolute(job.result["video"])
+    kept = home.absolute(job.result[planned.spec.medium])
     if output is not None:
-        try:
-            copy_whole(video, output)
-        except OSError as error:
-            raise GenerationFailed(f"{output} cannot be written: {error.strerror}. The video is at {video}.") from error
+        _export(kept, output, planned.spec.medium)
     if arguments.json:
-        _print_json(job, home, output or video)
+        _print_json(job, home, output or kept)
     else:
-        _print_summary(job, output or video)
+        _print_summary(job, output or kept)
+
+
+def _export(kept: Path, output: Path, medium: str) -> None:
+    try:
+        if medium == "audio":
+            from wgpui.media.audio import convert
+
+            convert(kept, output)
+        else:
+            copy_whole(kept, output)
+    except OSError as error:
+        raise GenerationFailed(f"{output} cannot be written: {error.strerror}. The {medium} is at {kept}.") from error
 
 
 def _announce(planned: generation.Plan, policy: Policy, output: Path | None) -> None:
@@ -52,7 +66,8 @@ def _announce(planned: generation.Plan, policy: Policy, output: Path | None) -> 
         ("Model", planned.spec.title),
         ("Prompt", request.prompt),
         ("Start image", request.image),
-        ("Size", planned.shape),
+        ("Track", request.track),
+        ("Length" if planned.spec.audio else "Size", planned.shape),
         ("Sampling", f"{planned.sampling}, seed {request.seed}"),
         ("Kernels", policy),
         ("Output", output and f"{output}{' (replaces the file there)' if output.exists() else ''}"),
@@ -61,7 +76,7 @@ def _announce(planned: generation.Plan, policy: Policy, output: Path | None) -> 
     say(table([row for row in rows if row[1]], indent="") + "\n")
 
 
-def _print_json(job: Job, home: Home, video: Path) -> None:
+def _print_json(job: Job, home: Home, path: Path) -> None:
     print_json(
         {
             "format": "wgpui-generate",
@@ -70,13 +85,13 @@ def _print_json(job: Job, home: Home, video: Path) -> None:
             "request": job.request["request"],
             "policy": asdict(job.policy),
             **job.result,
-            "video": str(video),
+            report.medium_of(job.result): str(path),
             "recording": str(home.absolute(job.result["recording"])),
         }
     )
 
 
-def _print_summary(job: Job, video: Path) -> None:
+def _print_summary(job: Job, path: Path) -> None:
     result = job.result
     print(f"\n{table([('STAGE', 'TIME', 'PEAK VRAM'), *report.stage_rows(result)], right=[1, 2])}\n")
     if kernel_rows := report.kernel_rows(result):
@@ -85,4 +100,4 @@ def _print_summary(job: Job, video: Path) -> None:
     for note in (*result["notes"], result["kernel_notice"], *report.remarks(result)):
         if note and note not in job.request["notes"]:
             print(note)
-    print(f"Saved {video}")
+    print(f"Saved {path}")

@@ -1,4 +1,4 @@
-"""Print the settings stored inside a video that wgpui made."""
+"""Print the settings stored inside a video or an audio file that wgpui made."""
 
 import argparse
 from collections.abc import Iterator

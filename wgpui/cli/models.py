@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [
         (
             spec.name,
-            INPUTS[spec.start_image],
-            "yes" if spec.sound else "no",
+            "text or track" if spec.takes("track") else INPUTS[spec.start_image],
+            "only" if spec.audio else "yes" if spec.sound else "no",
             units.file_size(spec.size_bytes),
             spec.licence,
             _availability(spec),
@@ -76,6 +76,8 @@ def _describe(spec: ModelSpec) -> dict[str, Any]:
     rules = ("side_multiple", "frame_multiple")
     return {
         **{name: getattr(spec, name) for name in (*names, *rules)},
+        "medium": spec.medium,
+        "audio": spec.audio and asdict(spec.audio) | {"inputs": sorted(spec.audio.inputs)},
         "downloaded": is_downloaded(spec),
         "defaults": asdict(spec.defaults),
         "limits": asdict(spec.limits),

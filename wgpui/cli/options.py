@@ -3,30 +3,49 @@
 import argparse
 import os
 import tempfile
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from wgpui.home import Home
+from wgpui.media.lyrics import read_lyrics
 from wgpui.settings import Policy, load_policy
 from wgpui_models.catalog import CATALOG, OPTIONS, STARTER
 from wgpui_models.errors import Refusal
+from wgpui_models.music import TASKS
 from wgpui_models.request import Request
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the clip", "A value that is left out takes the model's default.")
     group.add_argument("--model", default=STARTER.name, help="a name from `models`, a diffusers folder or a hub id")
-    group.add_argument("--prompt", default="", help="what the video shows")
+    group.add_argument("--prompt", default="", help="what the video shows, or the style of the music")
     group.add_argument("--negative-prompt", metavar="TEXT", help="what it should not show")
     group.add_argument("--image", metavar="FILE", help="a start image, for a model that takes one")
     group.add_argument("--width", type=int)
     group.add_argument("--height", type=int)
     group.add_argument("--frames", type=int)
-    group.add_argument("--seconds", type=float, help="the length, in place of --frames")
+    group.add_argument("--seconds", type=float, help="the length of audio; for a video, in place of --frames")
     group.add_argument("--steps", type=int, help="denoising steps")
     group.add_argument("--guidance", type=float, help="how closely to follow the prompt; 1 turns guidance off")
     group.add_argument("--seed", type=int, help="default: a random one")
     add_option_arguments(parser)
+    _add_music_arguments(parser)
+
+
+def _add_music_arguments(parser: argparse.ArgumentParser) -> None:
+    able = ", ".join(row.name for row in CATALOG.values() if row.takes("lyrics"))
+    group = parser.add_argument_group("music", f"For {able}.")
+    lyrics = group.add_mutually_exclusive_group()
+    lyrics.add_argument("--lyrics", metavar="TEXT", help="with tags such as [verse]; default: an instrumental")
+    lyrics.add_argument("--lyrics-file", metavar="FILE", help="the same, from a text file")
+    group.add_argument("--language", help="of the lyrics: a code such as ja, or an English name; default: en")
+    group.add_argument("--tempo", type=float, metavar="BPM", help="default: the model chooses")
+    group.add_argument("--key", help='such as "F# minor"; default: the model chooses')
+    group.add_argument("--track", metavar="FILE", help="a WAV, FLAC, MP3, M4A or OGG file to cover or repaint")
+    group.add_argument("--task", choices=list(TASKS), help="default: repaint if a span is given, else cover")
+    group.add_argument("--strength", type=float, help="from 0 to 1: how closely a cover follows the track")
+    group.add_argument("--repaint-start", type=float, metavar="SECONDS", help="default: the track's start")
+    group.add_argument("--repaint-end", type=float, metavar="SECONDS", help="default: the track's end")
 
 
 def add_option_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +61,18 @@ def options_from(arguments: argparse.Namespace) -> dict[str, str]:
 
 
 def request_from(arguments: argparse.Namespace) -> Request:
-    names = ("model", "prompt", "negative_prompt", "width", "height", "frames", "seconds", "steps", "guidance", "seed")
-    image = arguments.image and str(typed_path(arguments.image))
-    return Request(image=image, options=options_from(arguments), **{name: getattr(arguments, name) for name in names})
+    typed = {field.name: getattr(arguments, field.name) for field in fields(Request) if field.name != "options"}
+    paths = {name: typed[name] and str(typed_path(typed[name])) for name in ("image", "track")}
+    typed |= paths | {"lyrics": _lyrics_from(arguments)}
+    return Request(**typed, options=options_from(arguments))
+
+
+def _lyrics_from(arguments: argparse.Namespace) -> str | None:
+    if arguments.lyrics_file is not None:
+        return read_lyrics(typed_path(arguments.lyrics_file))
+    if arguments.lyrics and arguments.lyrics.lower().endswith((".txt", ".lrc")):
+        raise Refusal("--lyrics takes the words themselves. For a file, use --lyrics-file.")
+    return arguments.lyrics and arguments.lyrics.replace("\\n", "\n")  # a shell leaves a typed \n as two characters
 
 
 def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,14 +96,14 @@ def typed_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on a name such as ~clip.mp4)
 
 
-def writable_output(text: str, suffix: str) -> Path:
+def writable_output(text: str, *suffixes: str) -> Path:
     """Checked before the job, so that a mistyped path does not cost a generation."""
     path = typed_path(text).resolve()
     try:
         if path.is_dir():
-            raise Refusal(f"The output {path} is a folder. Name a file in it, such as {path / ('clip' + suffix)}.")
-        if path.suffix.lower() != suffix:
-            raise Refusal(f"The output's name must end in {suffix}, and {path.name} does not.")
+            raise Refusal(f"The output {path} is a folder. Name a file in it, such as {path / ('clip' + suffixes[0])}.")
+        if path.suffix.lower() not in suffixes:
+            raise Refusal(f"The output's name must end in {' or '.join(suffixes)}, and {path.name} does not.")
         if not path.parent.is_dir():
             raise Refusal(f"The output's folder {path.parent} does not exist.")
         tempfile.TemporaryFile(dir=path.parent).close()

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     size.add_argument("--model", default=STARTER.name, help="a name from `models`, a diffusers folder or a hub id")
     for name in ("--width", "--height", "--frames"):
         size.add_argument(name, type=int, help="default: the model's")
+    size.add_argument("--seconds", type=float, help="the length of audio; for a video, in place of --frames")
     options.add_option_arguments(parser)
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--force", action="store_true", help="also tune again what is tuned already")
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _tune(store: JobStore, arguments: argparse.Namespace) -> None:
-    size = {name: getattr(arguments, name) for name in ("width", "height", "frames")}
+    size = {name: getattr(arguments, name) for name in ("width", "height", "frames", "seconds")}
     request = Request(arguments.model, **size, options=options.options_from(arguments))
     planned = requests.plan_probes(request)
     ensure_downloaded(store, planned.spec, arguments.yes)

@@ -9,23 +9,29 @@ from torch import Tensor
 
 import wgpui_kernels as kernels
 from wgpui.compare.differences import relative_error
-from wgpui.panel.probing import SHORT_DECODE, Probes, Switch
+from wgpui.panel.probing import Probes, Switch
 from wgpui_kernels.accuracy import TIMES_STOCK_ERROR
 from wgpui_models import probes as model_probes
 from wgpui_models.errors import GenerationFailed
 from wgpui_models.request import Request
+from wgpui_models.spec import TRACK_FIELDS
 
 SHORT_FRAMES = 17  # fp32 attention over a whole clip takes minutes on a large model
+SHORT_SECONDS = 20.0
 FP32_MODEL_ERROR = 1e-4  # a model that already runs in fp32 leaves stock no error to multiply
 
 
 def shortened(request: Request) -> Request:
-    assert request.frames is not None
+    """Without its track, if it has one: a span to repaint may lie beyond the shorter length."""
+    if request.frames is None:
+        assert request.seconds is not None
+        no_track: dict[str, Any] = dict.fromkeys(TRACK_FIELDS)
+        return replace(request, seconds=min(request.seconds, SHORT_SECONDS), **no_track)
     return replace(request, frames=min(request.frames, SHORT_FRAMES))
 
 
 def against_fp32(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[str, Any] | None:
-    """{"errors": by side and for stock, "limit", "frames"}, or None if fp32 does not fit in memory."""
+    """{"errors": by side and for stock, "limit", "frames" or "seconds"}, or None if fp32 does not fit in memory."""
     try:
         return _measure(probes, part, {"stock": lambda: kernels.use("stock"), **switches})
     except torch.OutOfMemoryError:
@@ -42,15 +48,16 @@ def _measure(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[
         call, truth = model_probes.denoiser_call(loaded, short), model_probes.denoiser_truth(loaded, short)
         frames = short.frames
     else:
-        call = model_probes.decode_call(loaded, short, SHORT_DECODE)
-        truth = model_probes.decode_truth(loaded, short, SHORT_DECODE)
+        call = model_probes.decode_call(loaded, short, loaded.family.SHORT_DECODE)
+        truth = model_probes.decode_truth(loaded, short, loaded.family.SHORT_DECODE)
         frames = truth.shape[2]
     errors = {}
     for name, switch in switches.items():
         context.stop_if_cancelled()
         with switch(), probes.watching():
             errors[name] = relative_error(_finite(call(), part, name), _finite(truth, part, "fp32"))
-    return {"errors": errors, "limit": max(TIMES_STOCK_ERROR * errors["stock"], FP32_MODEL_ERROR), "frames": frames}
+    length = {"seconds": short.seconds} if loaded.spec.audio else {"frames": frames}
+    return {"errors": errors, "limit": max(TIMES_STOCK_ERROR * errors["stock"], FP32_MODEL_ERROR), **length}
 
 
 def _finite(output: Tensor, part: str, name: str) -> Tensor:

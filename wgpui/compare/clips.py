@@ -1,4 +1,4 @@
-"""The whole generations of a full comparison, and their video files."""
+"""The whole generations of a full comparison, and their files."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from wgpui.compare import differences
+from wgpui.compare import differences, spectrograms
 from wgpui.compare.accuracy import shortened
 from wgpui.compare.sides import POSITIONS, SIDES
-from wgpui.media.images import read_image
+from wgpui.generation import open_inputs
+from wgpui.media.audio import write_audio
 from wgpui.media.video import write_video
 from wgpui.panel.probing import Probes, Switch, in_turn
 from wgpui_models import generation
 from wgpui_models.generation import Clip
+from wgpui_models.sound import Sound
 
 WARM_UP_STEPS = 3  # enough to meet the sampler's higher orders, and a second denoiser
 
@@ -22,7 +24,7 @@ WARM_UP_STEPS = 3  # enough to meet the sampler's higher orders, and a second de
 class Runs:
     clip: Clip  # the first
     stage_seconds: list[dict[str, float]] = field(default_factory=list)
-    repeatable: bool | None = None  # later runs gave the same frames
+    repeatable: bool | None = None  # later runs gave the same frames or samples
 
     def to_dict(self) -> dict[str, Any]:
         return {"stage_seconds": self.stage_seconds, "peak_vram": self.clip.peak_vram, "repeatable": self.repeatable}
@@ -31,13 +33,13 @@ class Runs:
 def generate_in_turn(probes: Probes, switches: Mapping[str, Switch], rounds: int) -> dict[str, Runs]:
     """The probes have warmed the denoiser and the decoder at full size. A short clip warms the rest."""
     context, request = probes.context, probes.request
-    image = read_image(context.home.absolute(request.image)) if request.image else None
+    inputs = open_inputs(context.home, request, probes.loaded.spec)
     assert request.steps is not None
-    warm_up = replace(shortened(request), steps=min(request.steps, WARM_UP_STEPS))
+    warm_up = replace(request if request.track else shortened(request), steps=min(request.steps, WARM_UP_STEPS))
     for name, switch in switches.items():
         context.progress("warming_up", detail=f"a short clip, {name}")
         with switch(), probes.watching():
-            generation.generate(probes.loaded, warm_up, image, None, context.cancelled)
+            generation.generate(probes.loaded, warm_up, cancelled=context.cancelled, **inputs)
 
     runs: dict[str, Runs] = {}
     for number, name in enumerate(in_turn(list(switches), rounds), start=1):
@@ -47,20 +49,41 @@ def generate_in_turn(probes: Probes, switches: Mapping[str, Switch], rounds: int
             context.progress(stage, done, total, label)
 
         with switches[name]():
-            clip = generation.generate(probes.loaded, request, image, progress, context.cancelled)
+            clip = generation.generate(probes.loaded, request, progress=progress, cancelled=context.cancelled, **inputs)
         side = runs.setdefault(name, Runs(clip))
         side.stage_seconds.append(clip.stage_seconds)
         if clip is not side.clip:
-            side.repeatable = side.repeatable is not False and np.array_equal(clip.frames, side.clip.frames)
+            side.repeatable = side.repeatable is not False and np.array_equal(clip.content, side.clip.content)
         probes.notes += [note for note in (f"{SIDES[name].title}: {n}" for n in clip.notes) if note not in probes.notes]
     return runs
 
 
-def decoded_again(probes: Probes, clip: Clip, switch: Switch) -> np.ndarray:
-    """One side's latents through the other side's decoder."""
+def decoded_by_both(probes: Probes, clip: Clip, switches: Mapping[str, Switch]) -> list[np.ndarray]:
+    """The left side's latents through each decoder. Its frames serve as they are, but its sound has been levelled."""
     probes.context.progress("checking_accuracy", detail="the same latents on both sides")
-    with switch():
-        return generation.decode(probes.loaded, clip, None, probes.context.cancelled)
+    decoded = [] if probes.loaded.spec.audio else [clip.frames]
+    for switch in list(switches.values())[len(decoded) :]:
+        with switch():
+            decoded.append(generation.decode(probes.loaded, clip, None, probes.context.cancelled))
+    return decoded
+
+
+def save_sounds(probes: Probes, left: Clip, right: Clip) -> tuple[dict[str, Any], float]:
+    """The files of both sounds and three spectrograms, and the distance between the two sides' spectrograms."""
+    assert left.sound and right.sound
+    context, rate = probes.context, left.sound.rate
+    sounds = {"left": left.sound, "right": right.sound, "difference": Sound(left.content - right.content, rate)}
+    paths, levels = {}, {}
+    for done, (name, sound) in enumerate(sounds.items()):
+        context.progress("save", done, len(sounds))
+        if name in POSITIONS:
+            paths[name] = context.output(f"-{name}.flac")
+            write_audio(paths[name], sound, progress=lambda *_: context.stop_if_cancelled())
+        levels[name] = spectrograms.levels(sound)
+        paths[f"{name}_spectrogram"] = context.output(f"-{name}.png")
+        spectrograms.save(paths[f"{name}_spectrogram"], levels[name])
+    files = {name: context.home.relative(path) for name, path in paths.items()}
+    return files | {"scale": spectrograms.scale(rate)}, spectrograms.distance_db(levels["left"], levels["right"])
 
 
 def save_videos(probes: Probes, left: Clip, right: Clip, rms_levels: float) -> dict[str, Any]:

@@ -35,6 +35,19 @@ def between_frames(left: np.ndarray, right: np.ndarray) -> dict[str, float | Non
     return between_pictures(torch.from_numpy(left), torch.from_numpy(right), 255)
 
 
+def between_sounds(left: Tensor, right: Tensor) -> dict[str, float | None]:
+    """`snr_db` is how far the difference lies below the left sound, or None where they are identical."""
+    error = relative_error(right, left)
+    return {"snr_db": -20 * math.log10(error) if error else None}
+
+
+def between_contents(left: np.ndarray, right: np.ndarray) -> dict[str, float | None]:
+    """Of two clips: frames, or samples."""
+    if left.dtype == np.uint8:
+        return between_frames(left, right)
+    return between_sounds(torch.from_numpy(left), torch.from_numpy(right))
+
+
 def gain_for(rms_levels: float) -> int:
     """The power of two that makes a difference of this size easy to see."""
     wanted = VISIBLE_LEVEL / max(rms_levels, VISIBLE_LEVEL / MAX_GAIN)

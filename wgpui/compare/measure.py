@@ -9,7 +9,7 @@ from wgpui.compare import accuracy, differences
 from wgpui.compare.sides import POSITIONS, SIDES, uses_triton
 from wgpui.compare.switches import switch_for
 from wgpui.panel import tuning
-from wgpui.panel.probing import PARTS, SHORT_DECODE, Probes, Timed
+from wgpui.panel.probing import PARTS, Probes, Timed
 from wgpui.panel.results import Result
 from wgpui.panel.verdict import LEAST_NOISE, judge
 from wgpui_models.errors import Cancelled
@@ -32,6 +32,7 @@ class Measurement:
             "stages": {},
             "errors": {"whole_run": None},
             "videos": None,
+            "audio": None,
             "compiles": [],
         }
 
@@ -39,7 +40,7 @@ class Measurement:
         """Whatever is tuned already is reused, which costs one pass."""
         if not any(map(uses_triton, self.names)):
             return
-        short = Probes(self.context, self.probes.loaded, self.probes.request, SHORT_DECODE)
+        short = Probes(self.context, self.probes.loaded, self.probes.request, self.probes.loaded.family.SHORT_DECODE)
         short.notes = self.probes.notes
         report = tuning.tune(short)
         if report["cancelled"]:
@@ -59,6 +60,8 @@ class Measurement:
             left, right = self.probes.warm_up(part, self.switches, timed).values()
             if part == "denoiser":
                 self.result["errors"]["one_call"] = {"relative": differences.relative_error(right, left)}
+            elif self.probes.loaded.spec.audio:
+                self.result["errors"]["same_latent"] = differences.between_sounds(left, right)
             else:
                 self.result["errors"]["same_latent"] = differences.between_pictures(left, right, PICTURE_RANGE)
             del left, right
@@ -91,13 +94,20 @@ class Measurement:
         self.result["stages"]["total"] = self._verdict(totals, noise)
 
         errors = self.result["errors"]
-        again = clips.decoded_again(self.probes, left.clip, self.switches[self.names[1]])
-        errors["same_latent"] |= differences.between_frames(left.clip.frames, again)
+        errors["same_latent"] |= differences.between_contents(
+            *clips.decoded_by_both(self.probes, left.clip, self.switches)
+        )
         errors["whole_run"] = {
-            **differences.between_frames(left.clip.frames, right.clip.frames),
+            **differences.between_contents(left.clip.content, right.clip.content),
             "latents_relative": differences.relative_error(right.clip.latents, left.clip.latents),
         }
-        self.result["videos"] = clips.save_videos(self.probes, left.clip, right.clip, errors["whole_run"]["rms_levels"])
+        if self.probes.loaded.spec.audio:
+            self.result["audio"], errors["whole_run"]["spectrum_db"] = clips.save_sounds(
+                self.probes, left.clip, right.clip
+            )
+        else:
+            levels = errors["whole_run"]["rms_levels"]
+            self.result["videos"] = clips.save_videos(self.probes, left.clip, right.clip, levels)
 
     def finish(self) -> Result:
         """Times from the interpreter are dropped here, so that nothing can show them as speeds."""

@@ -14,20 +14,23 @@ from wgpui.jobs import Job
 from wgpui.panel import html
 
 CLIPS = ("left", "right", "difference")
+AUDIO_FILES = ("left", "right", *(f"{name}_spectrogram" for name in CLIPS))
+MEDIA_TYPES = {".mp4": "video/mp4", ".flac": "audio/flac", ".png": "image/png"}
 APP_STYLESHEET = Path(wgpui.__file__).with_name("ui") / "app.css"
 
 
 def clip_addresses(home: Home, summary: CompareSummary, address: Callable[[str], str]) -> dict[str, str] | None:
     """None in quick mode, and if a clip has been deleted."""
-    videos = summary.result["videos"]
-    if not videos or not all(home.absolute(videos[name]).is_file() for name in CLIPS):
+    files, names = (summary.result["audio"], AUDIO_FILES) if summary.is_audio else (summary.result["videos"], CLIPS)
+    if not files or not all(home.absolute(files[name]).is_file() for name in names):
         return None
-    return {name: address(videos[name]) for name in CLIPS}
+    return {name: address(files[name]) for name in names}
 
 
 def save_report(home: Home, job: Job, path: Path | None = None) -> Path:
     def embedded(stored_path: str) -> str:
-        return f"data:video/mp4;base64,{base64.b64encode(home.absolute(stored_path).read_bytes()).decode()}"
+        file = home.absolute(stored_path)
+        return f"data:{MEDIA_TYPES[file.suffix]};base64,{base64.b64encode(file.read_bytes()).decode()}"
 
     summary = CompareSummary(job)
     page = html.render(
@@ -36,7 +39,7 @@ def save_report(home: Home, job: Job, path: Path | None = None) -> Path:
         clips=clip_addresses(home, summary, embedded),
         version=wgpui.__version__,
         styles=Markup("\n".join(sheet.read_text(encoding="utf-8") for sheet in (APP_STYLESHEET, html.STYLESHEET))),
-        script=Markup(html.PLAYER_SCRIPT.read_text(encoding="utf-8")),
+        script=Markup(html.players_script()),
     )
     path = path or home.outputs / f"{job.stem}-report.html"
     with replacing(path) as partial:

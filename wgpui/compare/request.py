@@ -1,7 +1,6 @@
 """From what the user chose to a queued comparison: the steps that the page and the command share."""
 
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, dataclass
 
 from wgpui import generation
 from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES, side_name
@@ -40,9 +39,7 @@ def plan(
 
 
 def submit(store: JobStore, planned: Comparison) -> Job:
-    request = planned.clip.request
-    if request.image:
-        request = replace(request, image=generation.keep_input(store.home, Path(request.image)))
+    request = generation.with_inputs_kept(store.home, planned.clip.request)
     choices = {name: getattr(planned, name) for name in ("left", "right", "quick", "rounds")}
     return store.submit(
         "compare", {"request": asdict(request), "notes": planned.clip.notes, **choices}, tuned_policy(store)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from wgpui import units
 from wgpui.compare.sides import POSITIONS, uses_triton
 from wgpui.jobs import Job
 from wgpui.panel import figures
@@ -13,6 +14,7 @@ from wgpui_models.catalog import OPTIONS
 
 OP_NOISE = 0.05  # each op's time comes from one pass
 UNSEEN_DB = 40
+UNHEARD_DB = 40  # a difference of a hundredth of the sound
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class CompareSummary:
     def __init__(self, job: Job) -> None:
         self.job, self.result, self.request = job, result_of(job), job.request["request"]
         self.quick: bool = job.request["quick"]
+        self.is_audio = figures.is_audio(self.request)
         self.sides = [self.result["sides"][position] for position in POSITIONS]
         self.names = [side["name"] for side in self.sides]
         self.runs = runs_of(job)
@@ -193,7 +196,8 @@ class CompareSummary:
                 took = figures.seconds(side["compile_s"])
                 found.append(f"torch.compile took {took} to compile, which the times leave out. Each new size pays it.")
             if side.get("clips", {}).get("repeatable") is False:
-                found.append(f"{side['title']} did not give the same frames each time it ran.")
+                output = "sound" if self.is_audio else "frames"
+                found.append(f"{side['title']} did not give the same {output} each time it ran.")
         if self.result["machine"]["device"]["gpu"]:
             found.append(f"Weights: {self.result['placement']}. Peak VRAM includes them.")
         return found + self.result["notes"]
@@ -208,6 +212,9 @@ class CompareSummary:
     @property
     def differences(self) -> list[Difference]:
         call, latent, whole = (self.result["errors"][name] for name in ("one_call", "same_latent", "whole_run"))
+        figure, decoded, drift = (
+            (_below, _audibility, _audio_drift) if self.is_audio else (_decibels, _visibility, _drift)
+        )
         return [
             Difference(
                 "One call",
@@ -218,14 +225,14 @@ class CompareSummary:
             ),
             Difference(
                 "The same latent, decoded",
-                _decibels(latent),
-                f"One result turned into pictures by both sides. {_visibility(latent)}",
+                figure(latent),
+                f"One result turned into {'sound' if self.is_audio else 'pictures'} by both sides. {decoded(latent)}",
                 *self._against_fp32(latent["fp32"]),
             ),
             Difference(
                 "The whole run",
-                _decibels(whole) if whole else "Not run",
-                _drift(whole) if whole else "Quick mode makes no clips. Run a full comparison to see this one.",
+                figure(whole) if whole else "Not run",
+                drift(whole) if whole else "Quick mode makes no clips. Run a full comparison to see this one.",
             ),
         ]
 
@@ -239,8 +246,10 @@ class CompareSummary:
         )
         over = [title for name, title in titles.items() if errors[name] > limit]
         ruling = f"{' and '.join(over)} {'is' if len(over) == 1 else 'are'} over" if over else "Both are within"
-        frames = figures.counted(measured["frames"], "frame")
-        return f"Error against fp32, on {frames}: {listed}. {ruling} the limit of {figures.error(limit)}.", bool(over)
+        length = (
+            units.audio_length(measured["seconds"]) if self.is_audio else figures.counted(measured["frames"], "frame")
+        )
+        return f"Error against fp32, on {length}: {listed}. {ruling} the limit of {figures.error(limit)}.", bool(over)
 
 
 def _race(title: str, verdict: dict[str, Any], runs: int, peaks: list[int | None]) -> Race:
@@ -267,4 +276,27 @@ def _drift(difference: dict[str, Any]) -> str:
     return (
         "The two finished clips. Each step builds on the last one's rounding, so details drift apart: to about 19 dB "
         "over 50 steps. If the other two are within their limits, a low figure is a different take, not a worse one."
+    )
+
+
+def _below(difference: dict[str, Any]) -> str:
+    return "Identical" if difference["snr_db"] is None else f"{difference['snr_db']:.1f} dB SNR"
+
+
+def _audibility(difference: dict[str, Any]) -> str:
+    if difference["snr_db"] is None:
+        return "Every sample is the same."
+    size = f"The difference is {figures.error(10 ** (-difference['snr_db'] / 20))} of the sound"
+    if difference["snr_db"] >= UNHEARD_DB:
+        return f"{size}. Above {UNHEARD_DB} dB the sound itself should mask it."
+    return f"{size}. Below {UNHEARD_DB} dB that may be audible: listen with the A/B switch."
+
+
+def _audio_drift(difference: dict[str, Any]) -> str:
+    if difference["snr_db"] is None:
+        return "Both sides made the same samples, bit for bit."
+    return (
+        f"The two finished sounds, whose spectrograms differ by {difference['spectrum_db']:.2f} dB on average. Each "
+        "step builds on the last one's rounding, and a wave that is only shifted counts as error though it sounds the "
+        "same. If the other two are within their limits, a low figure is a different take, not a worse one."
     )

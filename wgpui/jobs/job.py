@@ -14,12 +14,13 @@ STAGE_TITLES = {
     "load": "Loading the model",
     "text": "Reading the prompt",
     "image": "Encoding the start image",
+    "track": "Encoding the track",
     "denoise": "Denoising",
     "upsample": "Upsampling the latents",
     "refine": "Refining",
     "decode": "Decoding",
     "sound": "Decoding the sound",
-    "save": "Saving the video",
+    "save": "Saving the file",
 }
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
 
 from wgpui.files import Format, replacing
+from wgpui.media.tracks import open_media
 from wgpui_models.errors import GenerationFailed, Refusal
 from wgpui_models.sound import CEILING, SILENCE, Sound
 
@@ -107,8 +108,12 @@ def read_sound(file: Path | BinaryIO) -> Sound | None:
         frames = list(container.decode(audio=0)) if container.streams.audio else []
         if not frames:
             return None
-        samples, rate = np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].sample_rate
-        late = round((frames[0].time or 0) * rate)
+        as_floats, rate = av.AudioResampler("fltp"), frames[0].sample_rate
+        samples = np.concatenate(
+            [piece.to_ndarray() for frame in frames for piece in as_floats.resample(frame)], axis=1
+        )
+        # An MP3's first sample is stamped with the encoder's delay, which is not silence to be played.
+        late = round((frames[0].time or 0) * rate) if container.format.name != "mp3" else 0
         return Sound(np.pad(samples, ((0, 0), (max(late, 0), 0)))[:, max(-late, 0) :], rate)
 
 
@@ -122,11 +127,10 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise Refusal(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     try:
-        # As an open file of a fixed format: FFmpeg would take some names for addresses, and follows playlists.
-        with path.open("rb") as file, av.open(file, "r", format="mp4", metadata_errors="replace") as container:
+        with path.open("rb") as file, open_media(file) as container:
             tag = container.metadata.get(SETTINGS_TAG, "")
     except (av.FFmpegError, OSError) as error:
-        raise Refusal(f"{path} cannot be read as an MP4 file: {error.strerror}.") from error
+        raise Refusal(f"{path} cannot be read as an MP4, WAV, FLAC or MP3 file: {error.strerror}.") from error
     if CLIP_SETTINGS.name not in tag:
         raise Refusal(f"{path} holds no wgpui settings. Another program made it, or removed them when saving it.")
     return CLIP_SETTINGS.loads(tag, f"The settings tag of {path}")

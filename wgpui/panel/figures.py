@@ -73,7 +73,14 @@ def launch(config: Mapping[str, int] | None) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items()) if config else ""
 
 
+def is_audio(request: Mapping[str, Any]) -> bool:
+    """For a settled request, where every video has a frame count."""
+    return request["frames"] is None
+
+
 def clip_size(request: Mapping[str, Any]) -> str:
+    if is_audio(request):
+        return f"{units.audio_length(request['seconds'])} of audio"
     return f"{request['width']}×{request['height']}, {counted(request['frames'], 'frame')}"
 
 

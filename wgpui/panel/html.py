@@ -10,7 +10,6 @@ from wgpui.panel import figures
 
 TEMPLATES = Path(__file__).with_name("templates")
 STYLESHEET = TEMPLATES / "panel.css"
-PLAYER_SCRIPT = TEMPLATES / "player.js"
 
 _environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(TEMPLATES),
@@ -20,6 +19,10 @@ _environment = jinja2.Environment(
     lstrip_blocks=True,
 )
 _environment.globals["f"] = figures
+
+
+def players_script() -> str:
+    return "\n".join((TEMPLATES / name).read_text(encoding="utf-8") for name in ("player.js", "ab_player.js"))
 
 
 def render(template: str, **values: Any) -> Markup:

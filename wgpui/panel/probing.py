@@ -21,7 +21,6 @@ T = TypeVar("T")
 Switch = Callable[[], AbstractContextManager[object]]  # puts one set of kernels in force
 
 PARTS = ("denoiser", "decode")
-SHORT_DECODE = 3  # latent frames: they meet every shape that a longer decode does
 TILED = "The decode did not fit in the GPU's memory, so it was timed in tiles."
 
 

@@ -23,6 +23,7 @@ def plan_probes(request: Request) -> Plan:
     size = Request(spec.name, width=request.width, height=request.height, frames=request.frames, seed=0)
     # Without the rules and notes on prompts, start images and pictures, none of which are used.
     rules = replace(spec, words={}, synthetic=False, start_image="optional")
+    rules = replace(rules, audio=spec.audio and replace(spec.audio, trained_from=0))
     settled = settle(replace(size, seconds=request.seconds, options=request.options, prompt="unused"), spec=rules)
     return Plan(spec, replace(settled.request, prompt="", negative_prompt=""), notes + settled.notes)
 

@@ -9,6 +9,9 @@ from wgpui.ui.services import QUIET
 from wgpui_models.catalog import OPTIONS, ModelSpec, resolve
 from wgpui_models.errors import Refusal
 
+WHOLE_NUMBERS = ("width", "height", "frames", "steps", "seed", "tempo")
+SETTINGS_TITLES = {"video": "Size, length and sampling", "audio": "Length and sampling"}
+
 
 class ClipControls:
     """Lay out the options and the boxes, then call `follow_model`."""
@@ -37,7 +40,12 @@ class ClipControls:
         spec = resolve(self.model.value)
         for name in names:
             self.boxes[name] = gr.Textbox(
-                "", label=name.capitalize(), placeholder=_default(spec, name), max_lines=1, min_width=min_width
+                "",
+                label=name.capitalize(),
+                placeholder=_default(spec, name),
+                max_lines=1,
+                min_width=min_width,
+                visible=_has_box(spec, name),
             )
 
     def follow_model(self) -> None:
@@ -48,7 +56,7 @@ class ClipControls:
                 return gr.skip()
             spec = spec.under(dict(zip(self.radios, chosen, strict=True)))
             return [gr.update(visible=spec.offers(name)) for name in self.radios] + [
-                gr.update(placeholder=_default(spec, name), visible=name not in spec.fixed) for name in self.boxes
+                gr.update(placeholder=_default(spec, name), visible=_has_box(spec, name)) for name in self.boxes
             ]
 
         inputs: list[Any] = [self.model, *self.radios.values()]
@@ -58,8 +66,18 @@ class ClipControls:
     def read(self, model: str, typed: Mapping[str, Any]) -> dict[str, Any]:
         """Fields of a `Request`. A control that is hidden keeps its value for the next model, and has no say."""
         spec = resolve(model)
-        numbers = {name: parse_number(name, typed[name]) for name in self.boxes if name not in spec.fixed}
+        numbers = {name: parse_number(name, typed[name]) for name in self.boxes if _has_box(spec, name)}
         return numbers | {"options": {name: typed[name] for name in self.radios if spec.offers(name)}}
+
+
+def settings_for(spec: ModelSpec) -> dict[str, Any]:
+    """An update of the accordion around the boxes."""
+    return gr.update(label=SETTINGS_TITLES[spec.medium])
+
+
+def _has_box(spec: ModelSpec, name: str) -> bool:
+    """A video's length is typed as frames."""
+    return spec.audio is not None if name == "seconds" else spec.takes(name)
 
 
 def _default(spec: ModelSpec, name: str) -> str:
@@ -75,5 +93,7 @@ def parse_number(name: str, text: str | None) -> float | None:
             return parse(text)
         except ValueError:
             continue
-    example = "4.5, with a point" if name == "guidance" else "48"
-    raise Refusal(f"{name.capitalize()} must be a plain number, such as {example}, not “{text[:40]}”.")
+    example = "48" if name in WHOLE_NUMBERS else "0.5, with a point" if name == "strength" else "4.5, with a point"
+    raise Refusal(
+        f"{name.replace('_', ' ').capitalize()} must be a plain number, such as {example}, not “{text[:40]}”."
+    )

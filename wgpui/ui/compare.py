@@ -10,8 +10,9 @@ from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES, uses_triton
 from wgpui.panel import figures
 from wgpui.ui import compare_result, markup, model_picker
 from wgpui.ui import kernels_widgets as widgets
-from wgpui.ui.clip_controls import ClipControls
+from wgpui.ui.clip_controls import SETTINGS_TITLES, ClipControls, settings_for
 from wgpui.ui.generate import EXAMPLE_PROMPTS
+from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui.worker.status import read_status
 from wgpui_models.catalog import STARTER, resolve
@@ -19,13 +20,13 @@ from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
 
-NUMBERS = ("width", "height", "frames", "steps", "guidance", "seed")
+NUMBERS = ("width", "height", "frames", "seconds", "steps", "guidance", "seed")
 MODES = [("Full: make both clips", "full"), ("Quick: one denoiser call and one decode", "quick")]
 
 
 def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     widgets.lead(
-        "One prompt and one seed on two sets of kernels: which is faster on your card, and is the picture the same?"
+        "One prompt and one seed on two sets of kernels: which is faster on your card, and is the result the same?"
     )
     form: dict[str, Any] = {}
     with gr.Row(elem_classes="panel-columns", elem_id="compare-form"):
@@ -33,9 +34,9 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             form["model"] = model_picker.build(services).name
             form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", max_lines=6)
             form["image"] = gr.File(label="Start image", height=120, visible=False)
-            controls = ClipControls(form["model"])
+            controls, music = ClipControls(form["model"]), MusicControls(form["model"])
             controls.add_options()
-            with gr.Accordion("Size, length and sampling", open=False):
+            with gr.Accordion(SETTINGS_TITLES["video"], open=False) as settings:
                 with gr.Row():
                     controls.add_numbers(NUMBERS)
                 rounds = list(range(1, comparison.MAX_ROUNDS + 1))
@@ -59,12 +60,13 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             ended = widgets.job_watch(services, "compare", ["compare"])
     compare_result.build(services, tab, ended)
     controls.follow_model()
-    form |= controls.fields
+    form |= controls.fields | music.fields
     inputs, restored = list(form.values()), gr.State(False)
 
     def plan(values: tuple[Any, ...]) -> comparison.Comparison:
         typed = dict(zip(form, values, strict=True))
-        request = Request(typed["model"], typed["prompt"], image=typed["image"], **controls.read(typed["model"], typed))
+        chosen = controls.read(typed["model"], typed) | music.read(typed["model"], typed)
+        request = Request(typed["model"], typed["prompt"], image=typed["image"], **chosen)
         return comparison.plan(request, typed["left"], typed["right"], typed["mode"] == "quick", typed["rounds"])
 
     def show_plan(*values: Any) -> Markup:
@@ -85,7 +87,9 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             return job.request["request"]["model"], job.request["request"]["prompt"] or gr.skip(), True
         return gr.skip(), gr.skip(), True
 
-    form["model"].change(_adapt_to_model, [form["model"], form["prompt"]], [form["prompt"], form["image"]], **QUIET)
+    form["model"].change(
+        _adapt_to_model, [form["model"], form["prompt"]], [form["prompt"], form["image"], settings], **QUIET
+    )
     gr.on([tab.select, *(field.change for field in inputs)], show_plan, inputs, preview, **widgets.LATEST)
     start.click(submit, inputs, None, **ACTION)
     tab.select(restore_last_request, restored, [form["model"], form["prompt"], restored], **QUIET)
@@ -95,15 +99,15 @@ def _explain(side: str) -> dict[str, Any]:
     return gr.update(info=SIDES[side].summary)
 
 
-def _adapt_to_model(model: str, prompt: str) -> tuple[Any, Any]:
+def _adapt_to_model(model: str, prompt: str) -> tuple[Any, Any, Any]:
     try:
         spec = resolve(model)
     except Refusal:  # the model's card names the cause
-        return gr.skip(), gr.skip()
+        return gr.skip(), gr.skip(), gr.skip()
     image = gr.update(visible=False, value=None)
     if spec.start_image != "refused":
         image = gr.update(visible=True, label=f"Start image ({spec.start_image})")
-    return spec.defaults.example_prompt if prompt in EXAMPLE_PROMPTS else gr.skip(), image
+    return spec.defaults.example_prompt if prompt in EXAMPLE_PROMPTS else gr.skip(), image, settings_for(spec)
 
 
 def _describe(services: Services, planned: comparison.Comparison) -> Markup:

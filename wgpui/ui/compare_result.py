@@ -32,7 +32,7 @@ def build(services: Services, tab: gr.Tab, ended: gr.Number) -> None:
         )
         widgets.download_button(services, "Save the report", as_report, [chosen])
         widgets.download_button(services, "Export JSON", as_json, [chosen])
-    verdict = widgets.section(elem_id="compare-verdict", js_on_load=html.PLAYER_SCRIPT.read_text(encoding="utf-8"))
+    verdict = widgets.section(elem_id="compare-verdict", js_on_load=html.players_script())
     with gr.Row(elem_classes="plot-row"):
         op_plot = widgets.plot("compare-op-plot", scale=3, min_width=420)
         vram_plot = widgets.plot("compare-vram-plot", scale=2, min_width=300)

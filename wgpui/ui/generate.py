@@ -1,4 +1,4 @@
-"""The Generate page: the form on the left, the running job and the last video on the right."""
+"""The Generate page: the form on the left, the running job and the last result on the right."""
 
 import base64
 import io
@@ -12,7 +12,8 @@ from wgpui import generation
 from wgpui.media.images import read_image
 from wgpui.settings import load_policy
 from wgpui.ui import generate_result, markup, model_picker
-from wgpui.ui.clip_controls import ClipControls
+from wgpui.ui.clip_controls import SETTINGS_TITLES, ClipControls, settings_for
+from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, resolve
 from wgpui_models.download import is_downloaded
@@ -41,9 +42,10 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
                 # A file, not gr.Image, which would convert the picture itself and refuse some that we can read.
                 form["image"] = gr.File(label="Start image", height=160, min_width=200, elem_id="start-image")
                 thumbnail = gr.HTML(visible=False, apply_default_css=False, min_width=200)
+            music = MusicControls(picker.name)
             controls.add_options()
-            with gr.Accordion("Size, length and sampling", open=False, elem_id="clip-settings"):
-                for names in (("width", "height", "frames"), ("steps", "guidance", "seed")):
+            with gr.Accordion(SETTINGS_TITLES["video"], open=False, elem_id="clip-settings") as settings:
+                for names in (("width", "height", "frames", "seconds"), ("steps", "guidance", "seed")):
                     with gr.Row():
                         controls.add_numbers(names, min_width=80)
                 form["negative_prompt"] = gr.Textbox(
@@ -54,14 +56,15 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         with gr.Column(scale=1, min_width=320, elem_id="result"):
             last_finished = generate_result.build(services, app)
     controls.follow_model()
-    form |= controls.fields
+    form |= controls.fields | music.fields
     inputs = list(form.values())
 
     def request_from(values: tuple[Any, ...]) -> Request:
         typed = dict(zip(form, values, strict=True))
         model = typed["model"]
-        negative_prompt = None if "negative_prompt" in resolve(model).fixed else typed["negative_prompt"]
-        return Request(model, typed["prompt"], negative_prompt, typed["image"], **controls.read(model, typed))
+        negative_prompt = typed["negative_prompt"] if resolve(model).takes("negative_prompt") else None
+        chosen = controls.read(model, typed) | music.read(model, typed)
+        return Request(model, typed["prompt"], negative_prompt, typed["image"], **chosen)
 
     def show_plan(*values: Any) -> Markup:
         try:
@@ -89,7 +92,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         except Refusal:
             return {image_row: gr.skip()}
         takes_image = spec.start_image != "refused"
-        changes: dict[Any, Any] = {image_row: gr.update(visible=takes_image)}
+        changes: dict[Any, Any] = {image_row: gr.update(visible=takes_image), settings: settings_for(spec)}
         changes[form["image"]] = gr.update(label=f"Start image ({spec.start_image})") if takes_image else None
         # Only texts that we put there are replaced; what the user wrote stays.
         if prompt in EXAMPLE_PROMPTS:
@@ -97,7 +100,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         negative: dict[str, Any] = (
             {"value": spec.defaults.negative_prompt} if negative_prompt in NEGATIVE_PROMPTS else {}
         )
-        changes[form["negative_prompt"]] = gr.update(visible="negative_prompt" not in spec.fixed, **negative)
+        changes[form["negative_prompt"]] = gr.update(visible=spec.takes("negative_prompt"), **negative)
         return changes
 
     def restore_last_request() -> tuple[Any, Any]:
@@ -106,7 +109,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         return gr.skip(), gr.skip()
 
     texts = [form["model"], form["prompt"], form["negative_prompt"]]
-    form["model"].change(adapt_to_model, texts, [image_row, form["image"], *texts[1:]], **QUIET)
+    form["model"].change(adapt_to_model, texts, [image_row, settings, form["image"], *texts[1:]], **QUIET)
     form["image"].change(show_thumbnail, form["image"], thumbnail, **QUIET)
     changes = [app.load, tab.select, *(field.change for field in inputs)]
     gr.on(changes, show_plan, inputs, preview, trigger_mode="always_last", **QUIET)

@@ -34,6 +34,6 @@ def current_header(services: Services) -> Markup:
 
 def _header(device: str) -> Markup:
     return Markup(
-        '<header class="masthead"><h1>wgpui</h1><p>Video from a prompt, on your own GPU</p>'
+        '<header class="masthead"><h1>wgpui</h1><p>Video and music from a prompt, on your own GPU</p>'
         '<span class="tag" id="device">{}</span></header>'
     ).format(device)

@@ -12,11 +12,12 @@ from wgpui.home import Home
 from wgpui.jobs import Job, JobStore
 from wgpui.panel import exports, history, html
 from wgpui.panel.runs import RECORDED_KINDS, Run, runs_of, share_of_limit
+from wgpui.report import medium_of
 from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui import plots
 from wgpui.ui.services import Services
 
-KIND_TITLES = {"generate": "Video", "tune": "Tuning", "compare": "Comparison"}
+KIND_TITLES = {"tune": "Tuning", "compare": "Comparison"}
 EXPORTS = {"Export CSV": exports.run_csv, "Export JSON": exports.run_json, "Perfetto trace": exports.run_trace}
 
 
@@ -44,7 +45,7 @@ def build(services: Services, tab: gr.Tab, any_job_ended: gr.Number) -> None:
 
     def list_runs(key: str | None, seen: str | None) -> tuple[Any, ...]:
         choices = [
-            (history.label(job, f"{KIND_TITLES[job.kind]}, {run.title}"), f"{job.id}:{at}")
+            (history.label(job, f"{_kind(job)}, {run.title}"), f"{job.id}:{at}")
             for job in history.readable(store, *RECORDED_KINDS)
             for at, run in reversed(list(enumerate(runs_of(job))))
         ]
@@ -68,6 +69,10 @@ def build(services: Services, tab: gr.Tab, any_job_ended: gr.Number) -> None:
     outputs = [chosen, newest_seen, controls, *views]
     gr.on([tab.select, any_job_ended.change], list_runs, [chosen, newest_seen], outputs, **widgets.LATEST)
     chosen.input(show, chosen, views, **widgets.LATEST)
+
+
+def _kind(job: Job) -> str:
+    return KIND_TITLES.get(job.kind) or medium_of(job.result).capitalize()
 
 
 def _find(store: JobStore, key: str) -> tuple[Job, Run]:

@@ -58,7 +58,7 @@ def _switches(services: Services, tab: gr.Tab) -> None:
     family = gr.Radio(
         families,
         label="Kernel family",
-        info="Takes effect on the next video, with no reload. Auto is right for almost everyone.",
+        info="Takes effect on the next generation, with no reload. Auto is right for almost everyone.",
         elem_id="family",
     )
     precision = gr.Radio(
@@ -95,7 +95,7 @@ def _switches(services: Services, tab: gr.Tab) -> None:
 
 
 def _describe(services: Services, policy: Policy) -> Markup:
-    text = Markup('<p class="plan">The next video uses: <strong>{}</strong></p>').format(policy)
+    text = Markup('<p class="plan">The next job uses: <strong>{}</strong></p>').format(policy)
     if policy.family == "stock" and policy.overrides:
         return text + markup.notice("Stock never calls the dispatch, so the overrides do nothing.", "warning")
     status = read_status(services.home)

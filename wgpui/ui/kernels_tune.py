@@ -17,7 +17,7 @@ from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
 
-SIZE = ("width", "height", "frames")
+SIZE = ("width", "height", "frames", "seconds")
 
 
 def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:

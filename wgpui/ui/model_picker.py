@@ -11,16 +11,15 @@ from wgpui import units
 from wgpui.settings import Policy
 from wgpui.ui import markup
 from wgpui.ui.services import ACTION, QUIET, Services
-from wgpui_models.catalog import CATALOG, STARTER, SYNTHETIC, ModelSpec, resolve
+from wgpui_models.catalog import CATALOG, STARTER, STARTERS, SYNTHETIC, ModelSpec, resolve
 from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
 from wgpui_models.hub import how_to_gain_access
 
 OTHER = "(other)"
-REAL_MODELS = [spec for spec in CATALOG.values() if spec is not STARTER]
+REAL_MODELS = [spec for spec in CATALOG.values() if spec not in STARTERS]
 CHOICES = [
-    (STARTER.title, STARTER.name),
-    *((spec.title, spec.name) for spec in REAL_MODELS),
+    *((spec.title, spec.name) for spec in (*STARTERS, *REAL_MODELS)),
     ("A folder or a hub id…", OTHER),
     *((resolve(SYNTHETIC + spec.name).title, SYNTHETIC + spec.name) for spec in REAL_MODELS),
 ]
@@ -87,8 +86,8 @@ def model_card(spec: ModelSpec) -> Markup:
     if spec.size_bytes:
         tags.insert(0, units.file_size(spec.size_bytes))
     if spec.sound:
-        tags.insert(0, "With sound")
-    more = _words(spec) + _real_models() if spec.words else Markup()
+        tags.insert(0, "Audio" if spec.audio else "With sound")
+    more = _words(spec) + _real_models(spec.medium) if spec.words else Markup()
     if spec.repo:
         downloaded = is_downloaded(spec)
         tags.append("Downloaded" if downloaded else "Not downloaded")
@@ -111,10 +110,12 @@ def _words(spec: ModelSpec) -> Markup:
     )
 
 
-def _real_models() -> Markup:
+def _real_models(medium: str) -> Markup:
     button = Markup('<button type="button" data-model="{}" title="{}">{} <span>{:.0f} GB</span></button>')
     return Markup('<h3>For any other prompt, a real model</h3><div class="real-models">{}</div>').format(
         markup.join(
-            button.format(spec.name, spec.description, spec.title, spec.size_bytes / 1e9) for spec in REAL_MODELS
+            button.format(spec.name, spec.description, spec.title, spec.size_bytes / 1e9)
+            for spec in REAL_MODELS
+            if spec.medium == medium
         )
     )

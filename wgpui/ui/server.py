@@ -60,7 +60,7 @@ def serve(home: Home, port: int | None, open_browser: bool) -> None:
         url = launch(build_app(Services(store, supervisor)), home, port)
         adopt_orphans(store)
         with supervisor:
-            print(f"wgpui is at {url} (Ctrl-C stops it). Videos are saved in {home.outputs}", flush=True)
+            print(f"wgpui is at {url} (Ctrl-C stops it). Results are saved in {home.outputs}", flush=True)
             if open_browser:
                 webbrowser.open(url)
             while True:

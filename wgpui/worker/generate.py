@@ -1,4 +1,4 @@
-"""The generate job: a settled request in, an MP4 and a kernel recording out."""
+"""The generate job: a settled request in, an MP4 or a FLAC and a kernel recording out."""
 
 import time
 from dataclasses import asdict
@@ -8,19 +8,20 @@ from typing import Any
 
 import wgpui_kernels as kernels
 from wgpui import __version__
-from wgpui.generation import Plan
-from wgpui.media.images import read_image
+from wgpui.generation import Plan, open_inputs
+from wgpui.media.audio import waveform, write_audio
 from wgpui.media.video import write_video
 from wgpui.worker.context import JobContext
 from wgpui.worker.status import WorkerStatus
-from wgpui_models.catalog import ModelSpec
+from wgpui_models.catalog import ModelSpec, resolve
 from wgpui_models.request import Request
+from wgpui_models.spec import SONG_FIELDS, TRACK_FIELDS, VIDEO_FIELDS
 
 
 def run(context: JobContext) -> dict[str, Any]:
     job, home = context.job, context.home
     request = Request(**job.request["request"])
-    image = read_image(home.absolute(request.image)) if request.image else None
+    inputs = open_inputs(home, request, resolve(request.model))
 
     started, was_loaded = time.perf_counter(), context.models.holds(request.model)
     loaded = context.model(request.model)
@@ -34,7 +35,7 @@ def run(context: JobContext) -> dict[str, Any]:
             log.stage = stage
             context.progress(stage, done, total)
 
-        clip = generate(loaded, request, image, progress, context.cancelled)
+        clip = generate(loaded, request, progress=progress, cancelled=context.cancelled, **inputs)
 
     def saving(done: int, total: int) -> None:
         context.stop_if_cancelled()
@@ -42,17 +43,21 @@ def run(context: JobContext) -> dict[str, Any]:
 
     started = time.perf_counter()
     status = WorkerStatus.probe()
-    video = context.output(".mp4")
     saving(0, len(clip.frames))
     settings = _clip_settings(context, loaded.spec, request, status)
-    write_video(video, clip.frames, clip.fps, settings, saving, clip.sound)
+    saved: dict[str, Any]
+    if loaded.spec.audio and clip.sound:
+        write_audio(path := context.output(".flac"), clip.sound, settings, saving)
+        saved = {"audio": home.relative(path), "waveform": waveform(clip.sound)}
+    else:
+        write_video(path := context.output(".mp4"), clip.frames, clip.fps, settings, saving, clip.sound)
+        saved = {"video": home.relative(path), "fps": clip.fps}
     recording = log.to_dict()
     return {
-        "video": home.relative(video),
+        **saved,
         "recording": context.save_recording(recording),
         "model_title": loaded.spec.title,
         "model_was_loaded": was_loaded,
-        "fps": clip.fps,
         "sound": clip.sound and {"channels": len(clip.sound.samples), "rate": clip.sound.rate},
         "sampling": Plan(loaded.spec, clip.request, []).sampling,
         "stage_seconds": {"load": load_seconds, **clip.stage_seconds, "save": time.perf_counter() - started},
@@ -69,13 +74,13 @@ def run(context: JobContext) -> dict[str, Any]:
 
 
 def _clip_settings(context: JobContext, spec: ModelSpec, request: Request, status: WorkerStatus) -> dict[str, Any]:
-    settings = asdict(request)
-    del settings["seconds"]  # settled into frames
-    # A video is passed around, and a folder's full path would tell its maker's user name.
+    unused = VIDEO_FIELDS | {"image"} if spec.audio else SONG_FIELDS | TRACK_FIELDS | {"seconds"}
+    settings = {name: value for name, value in asdict(request).items() if name not in unused}
+    # A file is passed around, and a folder's full path would tell its maker's user name.
     settings["model"] = Path(request.model).name if Path(request.model).is_absolute() else request.model
     return {
         **settings,
-        "fps": spec.fps,
+        **({} if spec.audio else {"fps": spec.fps}),
         "kernels": asdict(context.job.policy),
         "device": status.device,
         "versions": {"wgpui": __version__, **{name: version(name) for name in ("diffusers", "transformers")}},

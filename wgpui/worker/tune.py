@@ -26,9 +26,9 @@ def run(context: JobContext) -> Result:
 
     # After the load, whose progress line covers importing diffusers.
     from wgpui.panel import tuning
-    from wgpui.panel.probing import SHORT_DECODE, Probes
+    from wgpui.panel.probing import Probes
 
-    probes = Probes(context, loaded, request, SHORT_DECODE)
+    probes = Probes(context, loaded, request, loaded.family.SHORT_DECODE)
     result: Result = {
         "machine": machine,
         "model_title": loaded.spec.title,

@@ -14,20 +14,21 @@ from functools import cache
 from pathlib import Path
 
 from wgpui_models import folders, hub
-from wgpui_models.catalog import kandinsky, ltx, ltx2, wan
+from wgpui_models.catalog import ace_step, kandinsky, ltx, ltx2, wan
 from wgpui_models.catalog.wan import STARTER
 from wgpui_models.errors import Refusal
 from wgpui_models.spec import Defaults, ModelSpec, Option
 
-__all__ = ["CATALOG", "OPTIONS", "STARTER", "SYNTHETIC", "Defaults", "ModelSpec", "resolve"]
+__all__ = ["CATALOG", "OPTIONS", "STARTER", "STARTERS", "SYNTHETIC", "Defaults", "ModelSpec", "resolve"]
 
 SYNTHETIC = "synthetic:"
 MAX_NAME_LENGTH = 4096
 HUB_ID = re.compile(r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:/tree/main)?/?", re.ASCII)
 
-_FAMILIES = (wan, ltx, ltx2, kandinsky)
+_FAMILIES = (wan, ltx, ltx2, kandinsky, ace_step)
 _PIPELINES = {name: like for family in _FAMILIES for name, like in family.PIPELINES.items()}
 CATALOG: dict[str, ModelSpec] = {row.name: row for family in _FAMILIES for row in family.ROWS}
+STARTERS = tuple(row for row in CATALOG.values() if row.folder)
 OPTIONS: dict[str, Option] = {option.name: option for row in CATALOG.values() for option in row.options}
 
 
@@ -73,7 +74,7 @@ def _synthetic(row: ModelSpec) -> ModelSpec:
         name=SYNTHETIC + row.name,
         title=f"{row.title}, synthetic weights",
         description=f"The architecture of {row.title} with seeded random weights, to tune and time this GPU with no "
-        "download. Its videos are noise.",
+        f"download. Its {row.medium} is noise.",
         licence="MIT",
         size_bytes=0,
         repo=None,

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import torch
-from PIL.Image import Image
 from torch import Tensor, nn
 
+from wgpui_models.music import DEFAULT_LANGUAGE
 from wgpui_models.placement import Role
 from wgpui_models.sound import Sound
 from wgpui_models.spec import Config, ModelSpec
@@ -31,17 +31,32 @@ class Component:
 
 @dataclass(frozen=True)
 class Job:
-    """A settled request, with no value left out."""
+    """A settled request, with no value left out. An audio job has no size, and a video job no seconds."""
 
     prompt: str
-    negative_prompt: str
-    width: int
-    height: int
-    frames: int
-    steps: int
-    guidance: float
-    seed: int
+    negative_prompt: str = ""
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    steps: int = 1
+    guidance: float = 1.0
+    seed: int = 0
     options: Mapping[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+    lyrics: str = ""
+    language: str = DEFAULT_LANGUAGE
+    tempo: int | None = None
+    key: str | None = None
+    task: str | None = None
+    strength: float = 1.0
+    repaint_start: float = 0.0
+    repaint_end: float = 0.0
+
+    @property
+    def size(self) -> str:
+        return (
+            f"{self.seconds:g} s of audio" if self.seconds else f"{self.width}×{self.height} and {self.frames} frames"
+        )
 
     @property
     def prompts(self) -> dict[str, str]:
@@ -64,8 +79,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Latents:
-    video: Tensor  # [B, C, T, H, W], as `Family.decode` takes it
-    sound: Tensor | None = None  # as `Family.decode_sound` takes it
+    main: Tensor  # as `Family.decode` takes it: [B, C, T, H, W] of video, or [B, C, T] of audio
+    sound: Tensor | None = None  # a video's, as `Family.decode_sound` takes it
 
 
 @dataclass(frozen=True)
@@ -87,10 +102,13 @@ class Stages(Protocol):
 
     def require_finite(self, source: str, *tensors: Tensor) -> None: ...
 
+    def note(self, text: str) -> None: ...
+
 
 class Family(ABC):
     COMPONENTS: ClassVar[Mapping[str, Component]]
     MAX_PROMPT_TOKENS: ClassVar[int]
+    SHORT_DECODE: ClassVar[int] = 3  # latent frames that meet every shape that a longer decode does
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -103,15 +121,21 @@ class Family(ABC):
     def working_bytes(self, job: Job) -> tuple[int, int]:
         """An estimate of the VRAM above the weights that denoising and decoding take in the stock model."""
 
-    @abstractmethod
+    def texts(self, job: Job) -> list[tuple[str, str, int]]:
+        """What each text is called, the text, and how many of its tokens the model reads."""
+        limit = self.MAX_PROMPT_TOKENS
+        return [("prompt", job.prompt, limit), ("negative prompt", job.negative_prompt, limit)]
+
     def encode_text(self, pipe: Any, job: Job, device: torch.device) -> dict[str, Tensor]:
-        """The pipeline arguments that stand for the prompts."""
+        """The pipeline arguments that stand for the prompts. None if the pipeline insists on reading them itself."""
+        return {}
 
     @abstractmethod
-    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents: ...
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Any, stages: Stages, /) -> Latents:
+        """`source` is the start image, or the track as a `Sound` in the model's format, or None."""
 
     def autoencoder(self, pipe: Any, job: Job) -> Any:
-        """The model that decodes this job's video. It has a `decoder`, and diffusers' switches for tiling."""
+        """The model that decodes this job's latents. It has a `decoder`, and diffusers' switches for tiling."""
         return pipe.vae
 
     def start_tiling(self, pipe: Any, job: Job) -> None:
@@ -120,7 +144,10 @@ class Family(ABC):
 
     @abstractmethod
     def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Latents to [B, 3, T, H, W], where -1 is black and 1 is white, fed in `dtype` or else the decoder's own."""
+        """Latents to [B, 3, T, H, W], where -1 is black and 1 is white, or to audio [B, channels, samples].
+
+        They are fed in `dtype`, or else the decoder's own.
+        """
 
     @abstractmethod
     def decode_meter(self, pipe: Any, job: Job, latents: Tensor) -> Meter:
@@ -134,7 +161,7 @@ class Family(ABC):
         """Drop what an interrupted run left behind."""
 
     def latent_shape(self, pipe: Any, job: Job) -> tuple[int, ...]:
-        """Of `Latents.video`."""
+        """Of `Latents.main`."""
         vae, scale = pipe.vae, pipe.vae.spatial_compression_ratio
         frames = (job.frames - 1) // vae.temporal_compression_ratio + 1
         return 1, vae.config.latent_channels, frames, job.height // scale, job.width // scale

@@ -1,0 +1,224 @@
+"""ACE-Step on tiny pipelines: what a request becomes, and what the pipeline is given and gives back."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from diffusers import AceStepPipeline
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import wgpui_kernels as kernels
+from support import mock_hub, tiny_music
+from support.tiny_music import RATE
+from wgpui_models import probes
+from wgpui_models.catalog import CATALOG, resolve
+from wgpui_models.download import download, is_downloaded
+from wgpui_models.errors import Cancelled, GenerationFailed, Refusal
+from wgpui_models.generation import generate
+from wgpui_models.loading import load
+from wgpui_models.placement import Placement
+from wgpui_models.request import Request, settle
+from wgpui_models.sound import CEILING, Sound
+from wgpui_models.synthetic import noise
+
+XL = "ace-step-1.5-xl-turbo"
+SONG = {"lyrics": "[verse]\n夜に駆ける", "language": "ja", "tempo": 120, "key": "F# minor"}
+TRACK = Sound(tiny_music.tones([440], 2.03, RATE), RATE)
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+@pytest.fixture
+def native():
+    with kernels.use("native"):
+        yield
+
+
+@functools.cache
+def model(kind="turbo"):
+    return load(resolve(tiny_music.folder(kind)), dtype=torch.float32)
+
+
+def make(loaded=None, track=None, progress=None, cancelled=None, **asked):
+    loaded, usual = loaded or model(), {"prompt": "jazz", "steps": 2, "seed": 1, "seconds": None if track else 1}
+    return generate(loaded, Request(loaded.spec.name, **usual | asked), None, progress, cancelled, track)
+
+
+@pytest.mark.parametrize("kind", ["turbo", "base"])
+def test_the_song_is_the_stock_pipelines(kind, strict_fp32):
+    stages = []
+    clip = make(model(kind), progress=lambda stage, *_: stages.append(stage), seconds=2, **SONG)
+    stock = AceStepPipeline.from_pretrained(tiny_music.folder(kind))
+    song = {
+        "vocal_language": "ja",
+        "bpm": 120,
+        "keyscale": "F# minor",
+        "guidance_scale": 7.0 if kind == "base" else 1.0,
+    }
+    expected = stock("jazz", SONG["lyrics"], 2.0, num_inference_steps=2, latents=noise(1, 1, 50, 4), **song).audios[0]
+    np.testing.assert_allclose(clip.sound.samples[:, :-40], expected[:, :-40], atol=2e-4)  # then the last fade
+    assert list(dict.fromkeys(stages)) == ["text", "denoise", "decode"]
+    assert {"transformer", "vae"} <= set(model(kind).routing.routed)
+
+
+def test_each_part_of_a_song_has_a_say():
+    changes = [{}, {"lyrics": "[verse]\nночь"}, {"language": "zh"}, {"tempo": 90}, {"key": "C"}, {"seed": 2}]
+    assert len({make(**SONG | change).sound.samples.tobytes() for change in changes}) == len(changes)
+
+
+@settings(max_examples=6, derandomize=True, database=None, deadline=None)
+@given(st.floats(1, 3) | st.sampled_from([1.12, 2.2, 2.24]))  # the pipeline alone fails at 28, 55 and 56 latent frames
+def test_any_length_comes_out_exact_and_unclipped(seconds):
+    sound = make(seconds=seconds, steps=1).sound
+    assert sound.samples.shape == (2, round(seconds * RATE))
+    assert 0.5 < sound.peak <= CEILING + 1e-6
+
+
+def test_a_repaint_changes_its_span_and_no_other_sample():
+    stages = []
+    clip = make(track=TRACK, repaint_start=0.5, repaint_end=1.25, progress=lambda stage, *_: stages.append(stage))
+    assert clip.sound.samples.shape == (2, TRACK.samples.shape[1])
+    gain = clip.sound.samples[0, 1] / TRACK.samples[0, 1]  # below 1 if the new span was too loud
+    changed = np.flatnonzero(np.abs(clip.sound.samples - gain * TRACK.samples).max(axis=0)[:-40] > 1e-6) / RATE
+    assert 0.5 <= changed[0] < 0.51
+    assert 1.24 < changed[-1] <= 1.25
+    assert list(dict.fromkeys(stages)) == ["text", "track", "denoise", "decode"]
+
+
+@pytest.mark.parametrize("kind", ["turbo", "bare"])
+def test_a_cover_follows_its_track_and_its_seed(kind):
+    cover = functools.partial(make, model(kind), steps=1)
+    first, other = cover(TRACK), Sound(tiny_music.tones([900, 50], 2.03, RATE), RATE)
+    assert first.request.task == "cover"
+    assert torch.equal(first.latents, cover(TRACK).latents)
+    assert not torch.equal(first.latents, cover(other).latents)
+    assert not torch.equal(first.latents, cover(TRACK, strength=0.3).latents)
+    assert any("no audio tokenizer" in note for note in first.notes) == (kind == "bare")
+
+
+def test_a_long_prompt_is_cut_with_a_note_and_the_tempo_still_counts(monkeypatch):
+    monkeypatch.setattr(type(model().family), "MAX_PROMPT_TOKENS", 60)  # this tokenizer spends a token on each letter
+    slow, fast = (make(prompt="jazz " * 200, lyrics="la " * 700, tempo=tempo, steps=1) for tempo in (60, 90))
+    assert not torch.equal(slow.latents, fast.latents)
+    assert [note.split(":")[0] for note in slow.notes[-2:]] == ["The prompt was cut short", "The lyric was cut short"]
+
+
+def test_every_placement_gives_the_same_cover():
+    loaded = load(resolve(tiny_music.folder("base")), dtype=torch.float32, pin=Placement.STREAM_BLOCKS)
+    streamed = make(loaded, TRACK).sound.samples
+    for where in (Placement.TAKE_TURNS, Placement.STREAM_ENCODERS, Placement.GPU):
+        loaded.place(where)
+        np.testing.assert_allclose(make(loaded, TRACK).sound.samples, streamed, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("weight", "value", "message"),
+    [
+        ("condition_encoder.text_projector.weight", torch.nan, "The text encoder gave values that are not finite"),
+        ("vae.encoder.conv2.bias", torch.nan, "Encoding the track gave"),
+        ("transformer.proj_out_conv.bias", torch.inf, "Denoising step 1 of 2 gave"),
+        ("vae.decoder.conv2.weight_g", torch.nan, "The decode gave .* no audio"),
+        ("vae.decoder.conv2.weight_g", 1e-8, "silent"),
+    ],
+)
+def test_damaged_weights_fail_the_job_and_name_the_stage(weight, value, message):
+    loaded, (part, name) = load(model().spec, dtype=torch.float32), weight.split(".", 1)
+    parameter = getattr(loaded.pipe, part).get_parameter(name)
+    parameter.data = torch.full_like(parameter, value)
+    with pytest.raises(GenerationFailed, match=message):
+        make(loaded, TRACK if "vae" in weight else None, **({"repaint_start": 1} if "vae" in weight else {}))
+
+
+def test_a_long_decode_reports_and_is_cancelled_between_chunks(monkeypatch):
+    monkeypatch.setattr("wgpui_models.routing.oobleck_vae.CHUNK_BYTES", 2**18)
+    seen = []
+
+    def progress(stage, done, total):
+        seen.extend([done] * (stage == "decode"))
+
+    with pytest.raises(Cancelled):
+        make(seconds=8, steps=1, progress=progress, cancelled=lambda: bool(seen and seen[-1]))
+    assert 0 < seen[-1] < 8
+
+
+def test_synthetic_weights_make_noise_and_the_probes_a_true_fp32(strict_fp32):
+    spec = resolve(f"synthetic:{XL}")
+    spec = replace(spec, architecture=tiny_music.ARCHITECTURE, audio=replace(spec.audio, rate=RATE))
+    narrow, wide = load(spec, dtype=torch.bfloat16), load(spec, dtype=torch.float32)
+    assert make(narrow, TRACK, **SONG).sound.peak > 0.5
+    for name, module in wide.modules().items():
+        module.load_state_dict(narrow.modules()[name].state_dict())
+    request = Request(spec.name, seconds=1)
+    torch.testing.assert_close(probes.decode_truth(narrow, request), probes.decode_truth(wide, request))
+    inputs = narrow.family.denoiser_inputs(narrow.pipe, probes.fitted_job(narrow, request), False)
+    expected = wide.pipe.transformer(**{name: value.to(wide.device).float() for name, value in inputs.items()}).sample
+    torch.testing.assert_close(probes.denoiser_truth(narrow, request), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["turbo", "bare"])
+def test_the_catalog_model_downloads_with_or_without_its_audio_tokenizer(kind, monkeypatch, tmp_path):
+    with mock_hub.serving(monkeypatch, tmp_path) as hub:
+        hub.publish(CATALOG[XL].repo, tiny_music.folder(kind))
+        assert not is_downloaded(CATALOG[XL])
+        download(CATALOG[XL])
+        assert (load(CATALOG[XL]).pipe.audio_tokenizer is None) == (kind == "bare")
+
+
+@pytest.mark.parametrize(
+    ("field", "typed", "used"),
+    [
+        *(("key", typed, "F# minor") for typed in ("F# minor", "f♯ MIN", "F#m", " F sharp  minor", "F-sharp minor")),
+        *(("key", typed, "Bb major") for typed in ("Bb", "B♭ maj", "bb major", "B flat", "BbM")),
+        ("key", "bm", "B minor"),
+        ("key", " ", None),
+        *(("language", typed, "pt") for typed in ("PT", "pt-BR", "pt_PT", " Portuguese")),
+        ("lyrics", "[verse]\r\n cafe\u0301 \rlà\xa0là\n", "[verse]\ncafé\nlà là"),
+        ("tempo", 120.0, 120),
+    ],
+)
+def test_a_song_as_people_type_it(field, typed, used):
+    settled = settle(Request(XL, "jazz", **{field: typed})).request
+    assert getattr(settled, field) == used
+    assert settle(settled).request == settled
+
+
+@pytest.mark.parametrize("asked", [{}, {"repaint_start": 5}, {"repaint_end": 5, "seconds": 11}, {"strength": 0}])
+def test_settling_work_on_a_track_twice_changes_nothing(asked):
+    once = settle(Request(XL, "jazz", track="a.wav", **asked), track_seconds=12.3456).request
+    assert once.seconds == asked.get("seconds", 12.3456)
+    assert settle(once, track_seconds=12.3456).request == once
+
+
+def test_notes_on_a_short_song_and_on_the_wrong_language():
+    notes = settle(Request(XL, "jazz", seconds=5, lyrics="[pre-chorus]\nночь")).notes
+    assert "made for 10 s or more" in notes[0]
+    assert "not in Latin letters" in notes[1]
+
+
+@pytest.mark.parametrize(
+    ("asked", "track_seconds", "message"),
+    [
+        ({"seconds": 601}, None, "from 1 to 600"),
+        ({"seconds": float("nan")}, None, "Seconds must be"),
+        ({"frames": 9}, None, "makes audio, and takes no frames"),
+        ({"tempo": 1000}, None, "from 30 to 300"),
+        ({"key": "H dur"}, None, "such as C major"),
+        ({"language": "jp"}, None, "no language 'jp'"),
+        ({"task": "cover"}, None, "needs a track"),
+        ({"model": "starter-video", "lyrics": "la"}, None, f"takes no lyrics.*{XL}"),
+        ({"model": "starter-audio"}, 3, "takes no track"),
+        ({}, 0.5, "at least 1 s"),
+        ({"seconds": 30}, 20, "only 20.0 s long"),
+        ({"task": "repaint"}, 20, "Give the start or the end"),
+        ({"task": "cover", "repaint_end": 3}, 20, "for a repaint"),
+        ({"repaint_start": 5, "repaint_end": 3}, 20, "must end at least"),
+        ({"repaint_end": 21}, 20, "from 0 to 20"),
+        ({"strength": 50}, 20, "from 0 to 1"),
+    ],
+)
+def test_a_bad_request_is_refused(asked, track_seconds, message):
+    with pytest.raises(Refusal, match=message):
+        settle(Request(**{"model": XL, "prompt": "jazz"} | asked), track_seconds=track_seconds)

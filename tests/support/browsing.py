@@ -1,0 +1,31 @@
+"""What a user does on the pages."""
+
+from playwright.sync_api import expect
+
+from support.running_app import wait_for
+from wgpui.jobs import State
+
+
+def open_tab(page, name):
+    page.get_by_role("tab", name=name).click()
+    return page.get_by_role("tabpanel").filter(visible=True)
+
+
+def choose(page, dropdown, option):
+    dropdown.click()
+    page.get_by_role("option", name=option, exact=True).click()
+    expect(page.get_by_role("option")).to_have_count(0)  # the list fades out, and the next one has the same options
+
+
+def run_by_clicking(button, store, kind):
+    before = [job.id for job in store.recent(kind)]
+    button.click()
+    job = wait_for(lambda: next((j for j in store.recent(kind) if j.id not in before and not j.active), None), kind)
+    assert job.state is State.DONE, job.error_detail
+    return job
+
+
+def downloaded(page, button):
+    with page.expect_download() as download:
+        button.click()
+    return download.value

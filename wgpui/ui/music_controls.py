@@ -1,0 +1,82 @@
+"""The controls for a song and for work on the user's own track. They show only for a model that takes them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from wgpui.media.lyrics import read_lyrics
+from wgpui.ui import markup
+from wgpui.ui.clip_controls import parse_number
+from wgpui.ui.services import ACTION, QUIET
+from wgpui_models.catalog import resolve
+from wgpui_models.errors import Refusal
+from wgpui_models.music import DEFAULT_LANGUAGE, LANGUAGES, TASKS
+
+TASK_NUMBERS = {"cover": ("strength",), "repaint": ("repaint_start", "repaint_end")}
+LYRICS_HINT = "[verse]\nWords in any script, a line at a time\n[chorus]\nLeave this empty for an instrumental"
+
+
+class MusicControls:
+    def __init__(self, model: gr.Textbox) -> None:
+        self.fields: dict[str, Any] = {}
+        with gr.Column(visible=False) as song:
+            self._add_song()
+        with gr.Accordion("Cover or repaint a track of yours", open=False, visible=False) as own_track:
+            self._add_track()
+
+        def adapt(name: str) -> Any:
+            try:
+                spec = resolve(name)
+            except Refusal:  # the model's card names the cause
+                return gr.skip()
+            return gr.update(visible=spec.takes("lyrics")), gr.update(visible=spec.takes("track"))
+
+        model.change(adapt, model, [song, own_track], trigger_mode="always_last", **QUIET)
+
+    def _add_box(self, name: str, label: str, placeholder: str, **options: Any) -> None:
+        self.fields[name] = gr.Textbox("", label=label, placeholder=placeholder, max_lines=1, min_width=110, **options)
+
+    def _add_song(self) -> None:
+        def load(path: str) -> str:
+            with markup.refusals_shown():
+                return read_lyrics(Path(path))
+
+        with gr.Group():
+            self.fields["lyrics"] = gr.Textbox("", label="Lyrics", placeholder=LYRICS_HINT, lines=4, max_lines=14)
+            upload = gr.UploadButton("Load them from a text file", size="sm")
+        upload.upload(load, upload, self.fields["lyrics"], **ACTION)
+        with gr.Row():
+            languages = [(name, code) for code, name in LANGUAGES.items()]
+            self.fields["language"] = gr.Dropdown(languages, value=DEFAULT_LANGUAGE, label="Language", min_width=110)
+            self._add_box("tempo", "Tempo", "any, or 120")
+            self._add_box("key", "Key", "any, or F# minor")
+
+    def _add_track(self) -> None:
+        # A file, not gr.Audio, which would convert the sound itself and refuse some that we can read.
+        self.fields["track"] = gr.File(label="Track: WAV, FLAC, MP3, M4A or OGG", height=120, elem_classes="track-file")
+        tasks = [(title, name) for name, title in TASKS.items()]
+        task = self.fields["task"] = gr.Radio(tasks, value="cover", label="Task", show_label=False)
+        with gr.Row() as cover:
+            self._add_box("strength", "Strength", "1", info="From 0 to 1. Lower gives the prompt more say.")
+        with gr.Row(visible=False) as repaint:
+            self._add_box("repaint_start", "From second", "the start")
+            self._add_box("repaint_end", "To second", "the end")
+
+        def show(chosen: str) -> list[Any]:
+            return [gr.update(visible=chosen == name) for name in TASK_NUMBERS]
+
+        task.change(show, task, [cover, repaint], **QUIET)
+
+    def read(self, model: str, typed: Mapping[str, Any]) -> dict[str, Any]:
+        """Fields of a `Request`. A control that is hidden keeps its value, and has no say."""
+        spec = resolve(model)
+        found: dict[str, Any] = {}
+        if spec.takes("lyrics"):
+            found |= {name: typed[name] for name in ("lyrics", "language", "key")}
+            found["tempo"] = parse_number("tempo", typed["tempo"])
+        if spec.takes("track") and typed["track"]:
+            found |= {name: typed[name] for name in ("track", "task")}
+            found |= {name: parse_number(name, typed[name]) for name in TASK_NUMBERS[typed["task"]]}
+        return found
