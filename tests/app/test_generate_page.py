@@ -54,7 +54,7 @@ def open_page(page, app, store):
         store.recent("generate")[0].request["request"]["prompt"]
     )
     expect(page.locator("#plan")).not_to_be_empty()
-    page.get_by_role("button", name="Size, length and sampling").click()
+    page.get_by_role("button", name="More settings").click()
 
 
 def pick(page, title):

@@ -87,7 +87,7 @@ def test_the_page_plays_the_starter_and_shows_only_its_controls(app, store, page
     choose(page, tab.get_by_label("Model", exact=True), "Audio starter (built in)")
     tab.get_by_label("Prompt", exact=True).fill("a high rising tone")
     expect(tab.locator(".words code")).to_have_text(["low", "middle", "high", "steady", "rising", "falling"])
-    tab.get_by_role("button", name="Length and sampling").click()
+    tab.get_by_role("button", name="More settings").click()
     tab.get_by_label("Seconds").fill("2")
     tab.get_by_label("Seed").fill("1")
     for absent in ("Width", "Frames", "Guidance", "Negative prompt", "Lyrics", "Tempo"):

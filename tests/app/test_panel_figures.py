@@ -16,6 +16,13 @@ from wgpui.panel.probing import in_turn
 from wgpui.panel.runs import OpTime, share_of_limit
 from wgpui.panel.verdict import judge
 from wgpui.ui import plots
+from wgpui_kernels import declared_ops
+
+
+def test_the_roofline_has_a_symbol_for_every_op():
+    assert len(set(plots.SYMBOLS)) >= len(declared_ops())
+    for symbol in plots.SYMBOLS:  # plotly refuses a name that it lacks
+        plots._legend_entry(plots.go.Figure(), symbol, "grey", f"{symbol}-open")
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_switch_is_remembered_and_the_next_job_uses_it(page, app, store):
 
     page.reload()
     tab = open_tab(page, "Generate")
-    tab.get_by_text("Size, length and sampling").click()
+    tab.get_by_text("More settings").click()
     fill_size(tab, *tiny_pipelines.SMALL)
     job = run_by_clicking(tab.locator("#generate"), store, "generate")
     assert (job.policy, job.result["model_was_loaded"]) == (load_policy(app.home), True)
@@ -151,7 +151,7 @@ def check_player(page):
 def test_a_comparison_fills_both_players_the_plots_and_a_report_that_stands_alone(page, app, store, tmp_path):
     page.goto(app.url)
     tab = open_tab(page, "Compare")
-    tab.get_by_text("Size, length and sampling").click()
+    tab.get_by_text("More settings").click()
     fill_size(tab, *tiny_pipelines.SMALL)
     tab.get_by_label("Prompt").fill(PROMPT)
     choose(page, tab.get_by_label("Right side"), "Native")

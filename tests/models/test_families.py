@@ -308,3 +308,17 @@ def test_a_step_makes_no_denoiser_call_that_it_does_not_need(name, guidance, cal
     loaded.pipe.transformer.register_forward_hook(lambda *_: made.append(1))
     generate(loaded, replace(REQUEST, guidance=guidance))
     assert len(made) == 2 * calls
+
+
+@pytest.mark.parametrize("name", ["ltx-video-0.9.8-13b-distilled", "ltx-2.5"])
+def test_a_tuning_meets_the_shapes_of_the_whole_decode(name, monkeypatch):
+    monkeypatch.setattr("wgpui_kernels.ops.conv.LARGE_PIXELS", 16)  # as at a real size, three latent frames are small
+    loaded, request = tiny(name), replace(REQUEST, frames=33)
+
+    def shapes(latent_frames):
+        met = set()
+        with dispatch.observing(lambda op, args: met.add(op.shape_class(args))):
+            probes.decode_call(loaded, request, latent_frames)()
+        return met
+
+    assert shapes(None) == shapes(loaded.family.tuning_frames) != shapes(loaded.family.SHORT_DECODE)

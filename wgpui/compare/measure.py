@@ -40,7 +40,7 @@ class Measurement:
         """Whatever is tuned already is reused, which costs one pass."""
         if not any(map(uses_triton, self.names)):
             return
-        short = Probes(self.context, self.probes.loaded, self.probes.request, self.probes.loaded.family.SHORT_DECODE)
+        short = Probes(self.context, self.probes.loaded, self.probes.request, self.probes.loaded.family.tuning_frames)
         short.notes = self.probes.notes
         report = tuning.tune(short)
         if report["cancelled"]:

@@ -10,7 +10,7 @@ from wgpui_models.catalog import OPTIONS, ModelSpec, resolve
 from wgpui_models.errors import Refusal
 
 WHOLE_NUMBERS = ("width", "height", "frames", "steps", "seed", "tempo")
-SETTINGS_TITLES = {"video": "Size, length and sampling", "audio": "Length and sampling"}
+SETTINGS_TITLE = "More settings"  # for video and audio alike: Gradio misses a new title on a tab not yet shown
 
 
 class ClipControls:
@@ -68,11 +68,6 @@ class ClipControls:
         spec = resolve(model)
         numbers = {name: parse_number(name, typed[name]) for name in self.boxes if _has_box(spec, name)}
         return numbers | {"options": {name: typed[name] for name in self.radios if spec.offers(name)}}
-
-
-def settings_for(spec: ModelSpec) -> dict[str, Any]:
-    """An update of the accordion around the boxes."""
-    return gr.update(label=SETTINGS_TITLES[spec.medium])
 
 
 def _has_box(spec: ModelSpec, name: str) -> bool:

@@ -10,7 +10,7 @@ from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES, uses_triton
 from wgpui.panel import figures
 from wgpui.ui import compare_result, markup, model_picker
 from wgpui.ui import kernels_widgets as widgets
-from wgpui.ui.clip_controls import SETTINGS_TITLES, ClipControls, settings_for
+from wgpui.ui.clip_controls import SETTINGS_TITLE, ClipControls
 from wgpui.ui.generate import EXAMPLE_PROMPTS
 from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
@@ -36,7 +36,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             form["image"] = gr.File(label="Start image", height=120, visible=False)
             controls, music = ClipControls(form["model"]), MusicControls(form["model"])
             controls.add_options()
-            with gr.Accordion(SETTINGS_TITLES["video"], open=False) as settings:
+            with gr.Accordion(SETTINGS_TITLE, open=False):
                 with gr.Row():
                     controls.add_numbers(NUMBERS)
                 rounds = list(range(1, comparison.MAX_ROUNDS + 1))
@@ -87,9 +87,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             return job.request["request"]["model"], job.request["request"]["prompt"] or gr.skip(), True
         return gr.skip(), gr.skip(), True
 
-    form["model"].change(
-        _adapt_to_model, [form["model"], form["prompt"]], [form["prompt"], form["image"], settings], **QUIET
-    )
+    form["model"].change(_adapt_to_model, [form["model"], form["prompt"]], [form["prompt"], form["image"]], **QUIET)
     gr.on([tab.select, *(field.change for field in inputs)], show_plan, inputs, preview, **widgets.LATEST)
     start.click(submit, inputs, None, **ACTION)
     tab.select(restore_last_request, restored, [form["model"], form["prompt"], restored], **QUIET)
@@ -99,15 +97,15 @@ def _explain(side: str) -> dict[str, Any]:
     return gr.update(info=SIDES[side].summary)
 
 
-def _adapt_to_model(model: str, prompt: str) -> tuple[Any, Any, Any]:
+def _adapt_to_model(model: str, prompt: str) -> tuple[Any, Any]:
     try:
         spec = resolve(model)
     except Refusal:  # the model's card names the cause
-        return gr.skip(), gr.skip(), gr.skip()
+        return gr.skip(), gr.skip()
     image = gr.update(visible=False, value=None)
     if spec.start_image != "refused":
         image = gr.update(visible=True, label=f"Start image ({spec.start_image})")
-    return spec.defaults.example_prompt if prompt in EXAMPLE_PROMPTS else gr.skip(), image, settings_for(spec)
+    return spec.defaults.example_prompt if prompt in EXAMPLE_PROMPTS else gr.skip(), image
 
 
 def _describe(services: Services, planned: comparison.Comparison) -> Markup:

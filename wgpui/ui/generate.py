@@ -12,7 +12,7 @@ from wgpui import generation
 from wgpui.media.images import read_image
 from wgpui.settings import load_policy
 from wgpui.ui import generate_result, markup, model_picker
-from wgpui.ui.clip_controls import SETTINGS_TITLES, ClipControls, settings_for
+from wgpui.ui.clip_controls import SETTINGS_TITLE, ClipControls
 from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, resolve
@@ -44,7 +44,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
                 thumbnail = gr.HTML(visible=False, apply_default_css=False, min_width=200)
             music = MusicControls(picker.name)
             controls.add_options()
-            with gr.Accordion(SETTINGS_TITLES["video"], open=False, elem_id="clip-settings") as settings:
+            with gr.Accordion(SETTINGS_TITLE, open=False, elem_id="clip-settings"):
                 for names in (("width", "height", "frames", "seconds"), ("steps", "guidance", "seed")):
                     with gr.Row():
                         controls.add_numbers(names, min_width=80)
@@ -92,7 +92,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         except Refusal:
             return {image_row: gr.skip()}
         takes_image = spec.start_image != "refused"
-        changes: dict[Any, Any] = {image_row: gr.update(visible=takes_image), settings: settings_for(spec)}
+        changes: dict[Any, Any] = {image_row: gr.update(visible=takes_image)}
         changes[form["image"]] = gr.update(label=f"Start image ({spec.start_image})") if takes_image else None
         # Only texts that we put there are replaced; what the user wrote stays.
         if prompt in EXAMPLE_PROMPTS:
@@ -109,7 +109,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         return gr.skip(), gr.skip()
 
     texts = [form["model"], form["prompt"], form["negative_prompt"]]
-    form["model"].change(adapt_to_model, texts, [image_row, settings, form["image"], *texts[1:]], **QUIET)
+    form["model"].change(adapt_to_model, texts, [image_row, form["image"], *texts[1:]], **QUIET)
     form["image"].change(show_thumbnail, form["image"], thumbnail, **QUIET)
     changes = [app.load, tab.select, *(field.change for field in inputs)]
     gr.on(changes, show_plan, inputs, preview, trigger_mode="always_last", **QUIET)

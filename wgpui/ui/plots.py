@@ -22,7 +22,19 @@ COLOURS = {
     "outside": "#94a3b8",
 }
 GREY, GRID = COLOURS["outside"], "rgba(148, 163, 184, 0.22)"
-SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x", "star", "hexagon", "hourglass")
+SYMBOLS = (
+    *("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x", "star", "hexagon", "hourglass"),
+    *(
+        "triangle-left",
+        "triangle-right",
+        "pentagon",
+        "bowtie",
+        "diamond-tall",
+        "diamond-wide",
+        "hexagram",
+        "star-square",
+    ),
+)
 FRAME_HEIGHT = 135  # the title, the legend and the axis
 
 

@@ -28,7 +28,7 @@ def run(context: JobContext) -> Result:
     from wgpui.panel import tuning
     from wgpui.panel.probing import Probes
 
-    probes = Probes(context, loaded, request, loaded.family.SHORT_DECODE)
+    probes = Probes(context, loaded, request, loaded.family.tuning_frames)
     result: Result = {
         "machine": machine,
         "model_title": loaded.spec.title,

@@ -108,10 +108,16 @@ class Stages(Protocol):
 class Family(ABC):
     COMPONENTS: ClassVar[Mapping[str, Component]]
     MAX_PROMPT_TOKENS: ClassVar[int]
-    SHORT_DECODE: ClassVar[int] = 3  # latent frames that meet every shape that a longer decode does
+    SHORT_DECODE: ClassVar[int] = 3  # latent frames that are quick even on stock code in fp32
+    SHORT_MEETS_EVERY_SHAPE: ClassVar[bool] = True  # that a longer decode does, so that tuning needs no more
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
+
+    @property
+    def tuning_frames(self) -> int | None:
+        """The latent frames to decode for a tuning, or None for them all."""
+        return self.SHORT_DECODE if self.SHORT_MEETS_EVERY_SHAPE else None
 
     @abstractmethod
     def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:

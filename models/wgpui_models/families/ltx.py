@@ -36,6 +36,8 @@ TONE_MAPPING = 0.6
 class LtxBase(Family):
     """Its latents are in the decoder's own scale."""
 
+    SHORT_MEETS_EVERY_SHAPE = False  # its early stages take many frames at once, and only then count as large
+
     @property
     def distilled(self) -> bool:
         return "steps" in self.spec.fixed
