@@ -6,7 +6,7 @@ from typing import Any
 
 FOLDER = Path(__file__).parent / "video"
 SIDE, FRAMES, FPS = 128, 17, 8
-STEPS, GUIDANCE = 12, 3.0
+STEPS, GUIDANCE = 12, 2.0  # more guidance gives circles corners, and less loses some prompts
 
 COLOURS = {"red": (230, 40, 40), "green": (40, 205, 65), "blue": (50, 95, 245), "yellow": (240, 220, 45)}
 SHAPES = ("circle", "square", "triangle")
