@@ -81,3 +81,13 @@ def check_parity(work, family, dtype):
     unroute(work.model)
     assert torch.equal(work(), stock)
     return {call.op for call in log.calls}, torch_calls.names
+
+
+def check_gradients_are_stocks(work):
+    def gradient():
+        x = work.inputs[0].clone().requires_grad_()
+        return torch.autograd.grad(work.run(work.model, x, *work.inputs[1:]).square().sum(), x)[0]
+
+    stock = gradient()
+    route(work.model)
+    assert error(gradient(), stock) < 1e-4

@@ -18,7 +18,7 @@ from wgpui_models.routing.backends import users_choice
 from wgpui_models.routing.binding import RoutedProcessor, Routes, is_routed, routed, runs_stock
 from wgpui_models.routing.denoiser import Context, Projection, Rope, attend, denoiser_routes
 from wgpui_models.routing.rehearsal import rehearsed
-from wgpui_models.routing.stream import Stream
+from wgpui_models.routing.stream import ResidualStream
 from wgpui_models.routing.waveform import lone_convolution
 
 
@@ -85,7 +85,7 @@ def _block(
     encoder_attention_mask: Tensor | None = None,
 ) -> Tensor:
     shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.scale_shift_table + temb).unbind(1)
-    x = Stream(hidden_states)
+    x = ResidualStream(hidden_states)
     x.add(self.self_attn(x.normed(self.self_attn_norm, scale, shift), None, attention_mask, position_embeddings), gate)
     if self.use_cross_attention and encoder_hidden_states is not None:
         x.add(self.cross_attn(x.normed(self.cross_attn_norm), encoder_hidden_states, encoder_attention_mask))

@@ -18,7 +18,16 @@ from wgpui_kernels.ops.group_norm import group_norm
 from wgpui_kernels.ops.linear import linear
 from wgpui_models.routing.binding import Forward, Routes, Unknown
 from wgpui_models.routing.convolution import Stream, convolution, latent_convolution
-from wgpui_models.routing.vae import PLAIN_LAYERS, entire, forwards_of, in_turn, mid_block, streamed, up_block
+from wgpui_models.routing.vae import (
+    PLAIN_LAYERS,
+    down_block,
+    entire,
+    forwards_of,
+    in_turn,
+    mid_block,
+    streamed,
+    up_block,
+)
 
 BORDER = (1, 1, 1, 1)
 _fold_in_time = functools.partial(fold_upsampling, in_time=True)
@@ -74,11 +83,6 @@ def _downsample(self: hunyuan.HunyuanVideoDownsampleCausal3D, x: Tensor, stream:
     return self.conv(x, stream=stream)
 
 
-@streamed
-def _down_block(self: hunyuan.HunyuanVideoDownBlock3D, x: Tensor, stream: Stream) -> Tensor:
-    return in_turn([*self.resnets, *(self.downsamplers or ())], x, stream)
-
-
 def _run(half: Any, blocks: list[nn.Module], x: Tensor) -> Tensor:
     stream = Stream()
     x = in_turn([half.conv_in, *blocks, half.conv_norm_out], x.permute(0, 2, 3, 4, 1).contiguous(), stream)
@@ -91,7 +95,7 @@ FORWARDS: dict[type, Forward] = {
     hunyuan.HunyuanVideoDecoder3D: entire(lambda half, x: _run(half, [half.mid_block, *half.up_blocks], x), ABSORBED),
     hunyuan.HunyuanVideoMidBlock3D: mid_block,
     hunyuan.HunyuanVideoUpBlock3D: up_block,
-    hunyuan.HunyuanVideoDownBlock3D: _down_block,
+    hunyuan.HunyuanVideoDownBlock3D: down_block,
     hunyuan.HunyuanVideoResnetBlockCausal3D: _resnet,
     hunyuan.HunyuanVideoUpsampleCausal3D: _upsample,
     hunyuan.HunyuanVideoDownsampleCausal3D: _downsample,

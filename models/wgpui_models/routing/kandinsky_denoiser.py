@@ -15,7 +15,7 @@ from wgpui_models.routing.backends import attention_for
 from wgpui_models.routing.binding import RoutedProcessor, Routes, routed, runs_stock, stock_forward
 from wgpui_models.routing.denoiser import Context, Core, Projection, Rope, attend, denoiser_routes, feed_forward
 from wgpui_models.routing.rehearsal import rehearsed
-from wgpui_models.routing.stream import Stream
+from wgpui_models.routing.stream import ResidualStream
 
 Block = Any  # of either version: they name their layers alike
 Tables = tuple[Tensor, ...]  # shift, scale and gate
@@ -87,7 +87,7 @@ def _feed_forward(self: five.Kandinsky5FeedForward, x: Tensor) -> Tensor:
     return feed_forward(x, self.in_layer, self.activation, self.out_layer)
 
 
-def _sublayer(stream: Stream, norm: nn.Module, layer: nn.Module, tables: Tables, **options: Any) -> Tensor:
+def _sublayer(stream: ResidualStream, norm: nn.Module, layer: nn.Module, tables: Tables, **options: Any) -> Tensor:
     """Returns the layer's input."""
     shift, scale, gate = tables
     normed = stream.normed(norm, scale, shift)
@@ -95,13 +95,13 @@ def _sublayer(stream: Stream, norm: nn.Module, layer: nn.Module, tables: Tables,
     return normed
 
 
-def _finish(stream: Stream, block: Block, tables: Tables) -> Tensor:
+def _finish(stream: ResidualStream, block: Block, tables: Tables) -> Tensor:
     _sublayer(stream, block.feed_forward_norm, block.feed_forward, tables)
     return stream.tokens()
 
 
 def _text_block(block: Block, norm: nn.Module, attn: nn.Module, x: Tensor, time: Tensor, **options: Any) -> Tensor:
-    stream, tables = Stream(x), block.text_modulation(time).chunk(6, -1)
+    stream, tables = ResidualStream(x), block.text_modulation(time).chunk(6, -1)
     _sublayer(stream, norm, attn, tables[:3], **options)
     return _finish(stream, block, tables[3:])
 
@@ -122,7 +122,7 @@ class _Modality:
     """The stream of a visual block. Kandinsky 6 has a second one for its audio."""
 
     def __init__(self, block: Block, tokens: Tensor, time: Tensor) -> None:
-        self.block, self.stream, self.tables = block, Stream(tokens), block.visual_modulation(time).chunk(9, -1)
+        self.block, self.stream, self.tables = block, ResidualStream(tokens), block.visual_modulation(time).chunk(9, -1)
 
     def attend_to_itself(self, **options: Any) -> None:
         _sublayer(self.stream, self.block.self_attention_norm, self.block.self_attention, self.tables[:3], **options)
@@ -146,7 +146,9 @@ def _visual_block5(
     return video.feed_forward()
 
 
-def _exchange(block: Block, streams: list[Stream], keys: list[Tensor], times: tuple[Tensor, ...], ropes: Any) -> None:
+def _exchange(
+    block: Block, streams: list[ResidualStream], keys: list[Tensor], times: tuple[Tensor, ...], ropes: Any
+) -> None:
     """Each stream attends to what the other showed to the text. Pairs are (video, audio)."""
     times = times if block.fix_modulation else times[::-1]
     ropes = ropes if block.ca_rope else (None, None)

@@ -32,7 +32,7 @@ from wgpui_models.routing.ltx_conditions import (
 )
 from wgpui_models.routing.ltx_denoiser import ltx_attention, ltx_parts, project_out, project_text
 from wgpui_models.routing.rehearsal import rehearsed
-from wgpui_models.routing.stream import Stream, can_read
+from wgpui_models.routing.stream import ResidualStream, can_read
 
 Transformer = Any  # LTX2VideoTransformer3DModel, whose attributes mypy cannot see
 
@@ -81,7 +81,7 @@ class _Modality:
     def __init__(self, block: LTX2VideoTransformerBlock, prefix: str, tokens: Tensor, temb: Timed) -> None:
         self.block, self.prefix = block, prefix
         values, rows = unpacked(temb)
-        self.stream, self.timesteps = Stream(tokens, rows), values.shape[1]
+        self.stream, self.timesteps = ResidualStream(tokens, rows), values.shape[1]
         self.tables = modulation(self.part("scale_shift_table"), values)
 
     def part(self, name: str) -> Any:

@@ -26,7 +26,7 @@ from wgpui_models.routing.ltx_conditions import (
     unpacked,
 )
 from wgpui_models.routing.rehearsal import rehearsed
-from wgpui_models.routing.stream import Stream
+from wgpui_models.routing.stream import ResidualStream
 
 Transformer = Any  # LTXVideoTransformer3DModel, whose attributes mypy cannot see
 
@@ -84,7 +84,7 @@ def _block(
 ) -> Tensor:
     values, rows = unpacked(temb)
     shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation(self.scale_shift_table, values)
-    stream = Stream(hidden_states, rows)
+    stream = ResidualStream(hidden_states, rows)
     stream.add(self.attn1(stream.normed(self.norm1, scale, shift), image_rotary_emb=image_rotary_emb), gate)
     stream.add(self.attn2(stream.tokens(), encoder_hidden_states, encoder_attention_mask))
     stream.add(self.ff(stream.normed(self.norm2, ff_scale, ff_shift)), ff_gate)

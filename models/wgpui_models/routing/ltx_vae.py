@@ -21,7 +21,7 @@ from wgpui_models.routing.convolution import convolution
 from wgpui_models.routing.denoiser import SHARED_FORWARDS
 from wgpui_models.routing.filters import Pack
 from wgpui_models.routing.lookahead import LookaheadStream, Stage, chunk_frames, through
-from wgpui_models.routing.vae import PLAIN_LAYERS, entire, forwards_of, in_turn, streamed
+from wgpui_models.routing.vae import PLAIN_LAYERS, down_block, entire, forwards_of, in_turn, streamed
 
 
 def _is_causal(layer: Any, stream: LookaheadStream) -> bool:
@@ -153,11 +153,6 @@ def _up_block(self: Any, x: Tensor, stream: LookaheadStream, timestep: Tensor | 
     return x
 
 
-@streamed
-def _down_block(self: Any, x: Tensor, stream: LookaheadStream) -> Tensor:
-    return in_turn([*self.resnets, *(self.downsamplers or ()), getattr(self, "conv_out", None)], x, stream)
-
-
 def _ending(half: Any, x: Tensor, stream: LookaheadStream, modulation: Tensor | None = None) -> Tensor:
     normed = half.norm_out(x, stream=stream, before=half.conv_out, modulation=modulation)
     return half.conv_out(normed, stream=stream, bordered=True)
@@ -226,7 +221,7 @@ _CLASSES: dict[Forward, tuple[type, ...]] = {
     entire(_decode, ABSORBED): (ltx.LTXVideoDecoder3d, ltx2.LTX2VideoDecoder3d),
     _mid_block: (ltx.LTXVideoMidBlock3d, ltx2.LTX2VideoMidBlock3d),
     _up_block: (ltx.LTXVideoUpBlock3d, ltx2.LTX2VideoUpBlock3d),
-    _down_block: (ltx.LTXVideoDownBlock3D, ltx.LTXVideo095DownBlock3D, ltx2.LTX2VideoDownBlock3D),
+    down_block: (ltx.LTXVideoDownBlock3D, ltx.LTXVideo095DownBlock3D, ltx2.LTX2VideoDownBlock3D),
     _resnet: (ltx.LTXVideoResnetBlock3d, ltx2.LTX2VideoResnetBlock3d),
     _upsampler: (ltx.LTXVideoUpsampler3d, ltx2.LTX2VideoUpsampler3d),
     _downsampler: (ltx.LTXVideoDownsampler3d, ltx2.LTX2VideoDownsampler3d),

@@ -21,7 +21,7 @@ from wgpui_models.routing.binding import Forward, RoutedProcessor, Routes, Unkno
 from wgpui_models.routing.convolution import Stream, convolution, latent_convolution
 from wgpui_models.routing.denoiser import Context, Projection, Rope, attend, denoiser_routes, feed_forward
 from wgpui_models.routing.rehearsal import rehearsed
-from wgpui_models.routing.vae import PLAIN_LAYERS, entire, forwards_of, in_turn, streamed
+from wgpui_models.routing.vae import PLAIN_LAYERS, down_block, entire, forwards_of, in_turn, streamed
 
 Conv = h3.MiniMaxH3VideoCausalConv3d
 PAD_MODES = {"reflect": "reflect", "replicate": "replicate", "constant": "zeros"}  # F.pad's names, and the op's
@@ -62,11 +62,6 @@ def _downsample(self: h3.MiniMaxH3VideoDownsample3d, x: Tensor, stream: Stream) 
     return _convolve(self.conv, x, (0, 1, 0, 1) if self.spatial_stride == 2 else None)
 
 
-@streamed
-def _down_block(self: h3.MiniMaxH3VideoDownBlock3d, x: Tensor, stream: Stream) -> Tensor:
-    return in_turn([*self.resnets, *(self.downsamplers or ())], x, stream)
-
-
 def _encode(encoder: h3.MiniMaxH3VideoEncoder3d, pixels: Tensor) -> Tensor:
     stream = Stream()
     x = in_turn(encoder.down_blocks, _convolve(encoder.conv_in, pixels.movedim(1, 4).contiguous()), stream)
@@ -75,7 +70,7 @@ def _encode(encoder: h3.MiniMaxH3VideoEncoder3d, pixels: Tensor) -> Tensor:
 
 ENCODER_FORWARDS: dict[type, Forward] = {
     h3.MiniMaxH3VideoEncoder3d: entire(_encode, PLAIN_LAYERS),
-    h3.MiniMaxH3VideoDownBlock3d: _down_block,
+    h3.MiniMaxH3VideoDownBlock3d: down_block,
     h3.MiniMaxH3VideoDownsample3d: _downsample,
     h3.MiniMaxH3VideoResnetBlock3d: _resnet,
     h3.MiniMaxH3VideoGroupNorm: _norm,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from wgpui_kernels.ops.modulated_norm import gated_add
 
 
-class Stream:
+class ResidualStream:
     """Tokens on their way through a block. An add waits for the norm after it, so that the two are one pass.
 
     Gates, scales, shifts and `rows` are as `modulated_norm` takes them. The tokens given are never written to.

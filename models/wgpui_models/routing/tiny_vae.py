@@ -1,6 +1,5 @@
 """AutoencoderTiny. A batch of pictures runs as the frames of one clip, so that each layer is one launch."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -9,11 +8,10 @@ from diffusers.models.autoencoders.vae import DecoderTiny, EncoderTiny
 from diffusers.models.unets.unet_2d_blocks import AutoencoderTinyBlock
 from torch import Tensor, nn
 
-import wgpui_kernels as kernels
 from wgpui_kernels.ops.conv import conv, pack_filter
-from wgpui_models.routing.binding import Forward, Routes, Unknown, has_hooks, routed, stock_forward
+from wgpui_models.routing.binding import Forward, Routes, Unknown, routed, stock_forward
 from wgpui_models.routing.convolution import Stream
-from wgpui_models.routing.vae import forwards_of, is_whole, streamed
+from wgpui_models.routing.vae import forwards_of, is_whole, rehearse_once, streamed
 
 ABSORBED = {nn.ReLU, nn.Upsample, nn.Identity}
 
@@ -47,12 +45,7 @@ def _block(self: AutoencoderTinyBlock, x: Tensor, stream: Stream) -> Tensor:
 
 def _run(half: Any, pictures: Tensor) -> Tensor:
     clip = pictures.permute(0, 2, 3, 1).contiguous()[None]
-
-    def rehearse() -> None:
-        if not has_hooks(half.layers.modules()):
-            half.layers(clip[:, :1], stream=Stream())
-
-    kernels.compile_ahead(weakref.ref(half), clip, rehearse)
+    rehearse_once(half, clip, lambda: half.layers(clip[:, :1], stream=Stream()))
     return half.layers(clip, stream=Stream())[0].permute(0, 3, 1, 2).contiguous()
 
 

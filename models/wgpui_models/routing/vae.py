@@ -47,6 +47,12 @@ def up_block(self: Any, x: Tensor, stream: Stream) -> Tensor:
     return in_turn([*self.resnets, *(self.upsamplers or ())], x, stream)
 
 
+@streamed
+def down_block(self: Any, x: Tensor, stream: Stream) -> Tensor:
+    """LTX-Video 0.9.0's end with one more layer, which widens them."""
+    return in_turn([*self.resnets, *(self.downsamplers or ()), getattr(self, "conv_out", None)], x, stream)
+
+
 def is_whole(half: nn.Module, absorbed: Collection[type]) -> bool:
     """False if a layer has been wrapped or swapped since routing (by a LoRA, say), or if dropout is live."""
     return all(
@@ -55,9 +61,8 @@ def is_whole(half: nn.Module, absorbed: Collection[type]) -> bool:
     )
 
 
-def _prepare(model: nn.Module, x: Tensor, run: Callable[[], object]) -> None:
-    """Before a clip: drop stale filters and, the first time, start compiling all that `run` calls."""
-    drop_changed(model)
+def rehearse_once(model: nn.Module, x: Tensor, run: Callable[[], object]) -> None:
+    """Before a model's first clip, start compiling all that `run` calls."""
 
     def rehearse() -> None:
         if not has_hooks(list(model.modules())[1:]):
@@ -75,7 +80,8 @@ def entire(run: Callable[..., Tensor], absorbed: Collection[type]) -> Forward:
         x = hidden_states
         if not is_whole(self, absorbed):
             return stock_forward(self, x, *args, **kwargs)
-        _prepare(self, x, lambda: run(self, x[:, :, :1], *args, **kwargs))
+        drop_changed(self)
+        rehearse_once(self, x, lambda: run(self, x[:, :, :1], *args, **kwargs))
         return run(self, x, *args, **kwargs)
 
     return forward
@@ -90,7 +96,8 @@ def outermost(run: Forward = stock_forward) -> Forward:
     @routed
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        _prepare(self, x, lambda: run(self, *args, **kwargs))
+        drop_changed(self)
+        rehearse_once(self, x, lambda: run(self, *args, **kwargs))
         result = run(self, *args, **kwargs)
         return result.contiguous() if isinstance(result, Tensor) else result
 

@@ -21,7 +21,7 @@ from wgpui_models.routing.binding import RoutedProcessor, Routes, is_routed, rou
 from wgpui_models.routing.convolution import unpadded_convolution
 from wgpui_models.routing.denoiser import Context, Projection, Rope, attend, denoiser_routes
 from wgpui_models.routing.rehearsal import rehearsed
-from wgpui_models.routing.stream import Stream, distinct_timesteps
+from wgpui_models.routing.stream import ResidualStream, distinct_timesteps
 
 Transformer = Any  # WanTransformer3DModel, whose attributes mypy cannot see
 TEXT_TOKENS = 512  # whatever comes before them in the context is the start image's
@@ -89,7 +89,7 @@ def _block(
     if temb.ndim == 4:
         temb = temb.expand(*hidden_states.shape[:2], -1, -1).flatten(0, 1)
     shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.scale_shift_table + temb.float()).unbind(1)
-    stream = Stream(hidden_states, rows)
+    stream = ResidualStream(hidden_states, rows)
     stream.add(self.attn1(stream.normed(self.norm1, scale, shift), None, None, rotary_emb), gate)
     plain = isinstance(self.norm2, nn.Identity)
     stream.add(self.attn2(stream.tokens() if plain else stream.normed(self.norm2), encoder_hidden_states, None, None))

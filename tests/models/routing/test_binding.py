@@ -15,7 +15,7 @@ import wgpui_kernels as kernels
 from support import tiny_vaes
 from support.kernel_checks import DEVICE
 from support.offloading import OFFLOADS, recorded
-from support.parity import error
+from support.parity import check_gradients_are_stocks, error
 from support.tiny_audio import audio_work
 from support.tiny_wan import VAE21, VAE22, decoding, denoising, encoding
 from wgpui_kernels import dispatch
@@ -123,15 +123,7 @@ def test_the_rehearsal_meets_every_kind_of_call_and_leaves_no_trace(name, monkey
 
 @pytest.mark.parametrize("name", WORK)
 def test_a_call_that_needs_gradients_runs_stock(name):
-    work = WORK[name]()
-
-    def gradient():
-        x = work.inputs[0].clone().requires_grad_()
-        return torch.autograd.grad(work.run(work.model, x, *work.inputs[1:]).square().sum(), x)[0]
-
-    stock = gradient()
-    route(work.model)
-    assert error(gradient(), stock) < 1e-4
+    check_gradients_are_stocks(WORK[name]())
 
 
 def test_a_blocks_inputs_are_left_alone():

@@ -13,7 +13,7 @@ from diffusers.models.attention import AttentionModuleMixin
 import wgpui_kernels as kernels
 from support.kernel_checks import DEVICE
 from support.offloading import OFFLOADS, recorded
-from support.parity import error
+from support.parity import check_gradients_are_stocks, error
 from support.tiny_denoisers import LTX23, kandinsky5, kandinsky6, ltx, ltx2, padding_mask
 from support.tiny_wan import denoising
 from wgpui_kernels import dispatch
@@ -99,15 +99,7 @@ def test_routing_twice_leaves_nothing_behind_and_copies_behave(name):
 
 @every_model
 def test_a_call_that_needs_gradients_runs_stock(name):
-    work = WORK[name]()
-
-    def gradient():
-        x = work.inputs[0].clone().requires_grad_()
-        return torch.autograd.grad(work.run(work.model, x, *work.inputs[1:]).square().sum(), x)[0]
-
-    stock = gradient()
-    route(work.model)
-    assert error(gradient(), stock) < 1e-4
+    check_gradients_are_stocks(WORK[name]())
 
 
 @every_model
