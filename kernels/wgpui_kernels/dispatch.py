@@ -42,8 +42,10 @@ class _State:
         self.bindings: dict[Hashable, Binding] = {}  # by signature
         self.revision = 0  # of the tuning file, when the choices were made
         self.rehearsed: set[Hashable] = set()
+        self.epoch = 0
 
     def forget(self) -> None:
+        self.epoch += 1
         self.choices.clear()
         self.bindings.clear()
         self.rehearsed.clear()
@@ -251,6 +253,17 @@ def compile_ahead(model: Hashable, like: torch.Tensor, rehearse: Callable[[], ob
 
 def is_rehearsing() -> bool:
     return _thread.rehearsing
+
+
+def is_watched() -> bool:
+    """Whether a rehearsal or the tuner has to see each call."""
+    return _thread.rehearsing or _thread.observer is not None
+
+
+def epoch() -> int:
+    """Changes whenever the same policy may come to run other kernels: after a tuning, or a family's failure."""
+    _state.refresh()
+    return _state.epoch
 
 
 @contextmanager
