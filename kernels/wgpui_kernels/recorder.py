@@ -6,7 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -50,6 +50,50 @@ class Compile:
     from_disk: bool  # built by an earlier process, and only loaded now
 
 
+class Timeline:
+    """The ops inside a CUDA graph, as one replay measured them."""
+
+    def __init__(self, calls: list[Call], ms: float) -> None:
+        self.calls, self.ms = calls, ms
+        totals: Totals = {}
+        for call in calls:
+            _add(totals, call.stage, call, 1, call.ms)
+        self.totals = list(totals.values())
+
+
+@dataclass(slots=True)
+class _Replay:
+    """Timed as a whole: events around each op would cost as much as the graph saves."""
+
+    timeline: Timeline
+    stage: str
+    start_ms: float = 0
+    ms: float = 0
+
+    def calls(self) -> list[Call]:
+        pace = self.ms / self.timeline.ms
+        return [
+            replace(call, stage=self.stage, start_ms=self.start_ms + call.start_ms * pace, ms=call.ms * pace)
+            for call in self.timeline.calls
+        ]
+
+
+Totals = dict[tuple[str, str, str, str | None], Total]
+
+
+def _add(totals: Totals, stage: str, work: Call | Total, calls: int, ms: float) -> None:
+    key = stage, work.op, work.family, work.reason
+    total = totals.get(key) or totals.setdefault(key, Total(*key))
+    total.calls += calls
+    total.ms += ms
+    total.flops += work.flops
+    total.bytes += work.bytes
+
+
+def without_overhead(ms: float, overhead_ms: float) -> float:
+    return max(ms - overhead_ms, ms / 10)
+
+
 _spare_events: defaultdict[torch.device, list[Event]] = defaultdict(list)
 
 
@@ -78,18 +122,20 @@ class Recording:
         self.compile_wait_s = 0.0  # by the clock: compiles overlap, so this is less than their sum
         self.interpreted = False  # some kernel was emulated, so the times are not speeds
         self.on_compile = on_compile
-        self._calls: list[Call] = []
-        self._totals: dict[tuple[str, str, str, str | None], Total] = {}
+        self._calls: list[Call | _Replay] = []
+        self._listed = 0  # calls, counting those inside replays
+        self._totals: Totals = {}
         self._began = time.perf_counter()
         self._origins: dict[torch.device, tuple[Event, float]] = {}
-        self._unread: deque[tuple[Call, torch.device, Event, Event]] = deque()
+        self._unread: deque[tuple[Call | _Replay, torch.device, Event, Event]] = deque()
         self._streams: dict[tuple[int, int], torch.cuda.Stream] = {}
 
     @property
     def calls(self) -> list[Call]:
         """The first `MAX_CALLS` calls, in order."""
         self._read(block=True)
-        return self._calls
+        calls = [call for entry in self._calls for call in ([entry] if isinstance(entry, Call) else entry.calls())]
+        return calls[:MAX_CALLS]
 
     @property
     def totals(self) -> list[Total]:
@@ -108,7 +154,7 @@ class Recording:
             "interpreted": self.interpreted,
         }
 
-    def timed(self, call: Call, device: torch.device, run: Callable[[], Any]) -> Any:
+    def timed(self, call: Call | _Replay, device: torch.device, run: Callable[[], Any]) -> Any:
         if device.type != "cuda":
             call.start_ms = self._clock_ms()
             result = run()
@@ -126,9 +172,18 @@ class Recording:
             self._unread.append((call, device, start, _mark(device, stream)))
             if len(self._unread) % READ_EVERY == 0:
                 self._read(block=False)
-        if len(self._calls) < MAX_CALLS:
-            self._calls.append(call)
+        self._list(call)
         return result
+
+    def just_replayed(self, timeline: Timeline) -> None:
+        replay = _Replay(timeline, self.stage, max(self._clock_ms() - timeline.ms, 0), timeline.ms)
+        self._count(replay)
+        self._list(replay)
+
+    def _list(self, call: Call | _Replay) -> None:
+        if self._listed < MAX_CALLS:
+            self._calls.append(call)
+            self._listed += 1 if isinstance(call, Call) else len(call.timeline.calls)
 
     def _clock_ms(self) -> float:
         return (time.perf_counter() - self._began) * 1e3
@@ -147,18 +202,17 @@ class Recording:
                 return
             self._unread.popleft()
             origin, origin_ms = self._origins[device]
-            call.start_ms, call.ms = origin_ms + origin.elapsed_time(start), start.elapsed_time(end)
-            call.ms = max(call.ms - _event_overhead_ms(device), call.ms / 10)
+            call.start_ms = origin_ms + origin.elapsed_time(start)
+            call.ms = without_overhead(start.elapsed_time(end), _event_overhead_ms(device))
             _spare_events[device] += start, end
             self._count(call)
 
-    def _count(self, call: Call) -> None:
-        key = call.stage, call.op, call.family, call.reason
-        total = self._totals.get(key) or self._totals.setdefault(key, Total(*key))
-        total.calls += 1
-        total.ms += call.ms
-        total.flops += call.flops
-        total.bytes += call.bytes
+    def _count(self, call: Call | _Replay) -> None:
+        if isinstance(call, Call):
+            _add(self._totals, call.stage, call, 1, call.ms)
+        else:
+            for total in call.timeline.totals:
+                _add(self._totals, call.stage, total, total.calls, total.ms * call.ms / call.timeline.ms)
 
 
 active: list[Recording] = []
@@ -173,6 +227,13 @@ def record(on_compile: Callable[[str | None], None] | None = None) -> Iterator[R
         yield recording
     finally:
         active.remove(recording)
+
+
+def note_replay(timeline: Timeline, device: torch.device, replay: Callable[[], None]) -> None:
+    """Runs `replay`, whose time divides among its ops as in `timeline`."""
+    for recording in active:
+        replay = functools.partial(recording.timed, _Replay(timeline, recording.stage), device, replay)
+    replay()
 
 
 def note_compile(compiled: Compile) -> None:

@@ -4,6 +4,7 @@ import copy
 
 import torch
 from diffusers import (
+    AceStepTransformer1DModel,
     AutoencoderKLLTX2Audio,
     AutoencoderKLMiniMaxH3Audio,
     AutoencoderOobleck,
@@ -12,8 +13,22 @@ from diffusers import (
 )
 from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder, LTX2VocoderWithBWE
 
+from support.kernel_checks import DEVICE
 from support.parity import Work, build, noise
 
+_ACE_STEP = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "in_channels": 24,
+    "audio_acoustic_hidden_dim": 8,
+    "sliding_window": 3,
+    "encoder_hidden_size": 16,
+    "rope_theta": 100.0,
+}
 OOBLECK = {
     "encoder_hidden_size": 8,
     "downsampling_ratios": [2, 6],
@@ -95,3 +110,13 @@ def audio_work(name, dtype=torch.float32, length=26, batch=2, **changes):
     return (_InFp32 if cls is MMAudioVAE else Work)(
         model, call, (noise(dtype, batch, *(size or length for size in shape)),)
     )
+
+
+def ace_step_work(dtype=torch.float32, batch=2, frames=23):
+    def call(model, x, text, context, **options):
+        # Exact in every dtype even after the model's ×1000, so that the truth has the same timestep.
+        timestep = torch.tensor([0.5, 0.25][:batch], device=DEVICE, dtype=x.dtype)
+        return model(x, timestep, timestep / 2, text, context, **options).sample
+
+    inputs = noise(dtype, batch, frames, 8), noise(dtype, batch, 5, 16), noise(dtype, batch, frames, 16)
+    return Work(build(AceStepTransformer1DModel, dtype, **_ACE_STEP), call, inputs)

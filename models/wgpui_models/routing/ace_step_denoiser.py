@@ -17,6 +17,7 @@ from wgpui_kernels.ops.pointwise import swiglu_
 from wgpui_models.routing.backends import users_choice
 from wgpui_models.routing.binding import RoutedProcessor, Routes, is_routed, routed, runs_stock
 from wgpui_models.routing.denoiser import Context, Projection, Rope, attend, denoiser_routes
+from wgpui_models.routing.graphed import graphed
 from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream
 from wgpui_models.routing.waveform import lone_convolution
@@ -114,6 +115,7 @@ def _through_layers(model: Any, x: Tensor, modulation: Tensor, context: Tensor) 
 
 @routed
 @apply_lora_scale("attention_kwargs")
+@graphed
 @rehearsed
 def _transformer(
     self: Any,

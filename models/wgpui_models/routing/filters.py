@@ -29,6 +29,11 @@ def _checksum(weight: Tensor) -> Tensor:
     return weight.detach().sum(dtype=torch.promote_types(weight.dtype, torch.float32))
 
 
+def _is_traced() -> bool:
+    """A trace or a CUDA graph repacks at each run, so that it depends on no copy."""
+    return torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def _place(weight: Tensor) -> Hashable:
     """Several weights may share one block of memory."""
     return weight.storage_offset(), weight.shape
@@ -51,7 +56,7 @@ def packed(weight: Tensor, pack: Pack, length: Tensor | None = None) -> Tensor:
     def make() -> Tensor:
         return pack(weight if length is None else _with_weight_norm(weight, length))
 
-    if torch.compiler.is_compiling():
+    if _is_traced():
         return make()
     memory = weight.untyped_storage()
     copies: dict[Hashable, _Copy] = _copies.get(memory) or {}
@@ -75,7 +80,7 @@ def _packed_weights(model: nn.Module) -> Iterator[tuple[tuple[Tensor, ...], dict
 
 def drop_changed(model: nn.Module) -> None:
     """Call this at the start of each clip: it reads every weight once, and waits for the GPU."""
-    if torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if _is_traced():
         return
     checks = defaultdict(list)
     for sources, copies in _packed_weights(model):

@@ -60,7 +60,7 @@ FORWARDS: dict[type, Forward] = {
     h3.MiniMaxH3AudioCausalAttention: _attention,
     h3.MiniMaxH3AudioGeGluMlp: _feed_forward,
     nn.LayerNorm: SHARED_FORWARDS[nn.LayerNorm],
-    h3.MiniMaxH3AudioBigVGANDecoder: outermost(),
+    h3.MiniMaxH3AudioBigVGANDecoder: outermost(launch_bound=True),
     h3.MiniMaxH3AudioAMPBlock: amp_block,
     h3.MiniMaxH3AudioActivation1d: anti_aliased_activation,
     h3.MiniMaxH3AudioSnakeBeta: activation,

@@ -12,6 +12,7 @@ import wgpui_kernels as kernels
 from wgpui_models.routing.binding import Forward, Unknown, has_hooks, is_routed, routed, stock_forward
 from wgpui_models.routing.convolution import Stream
 from wgpui_models.routing.filters import drop_changed
+from wgpui_models.routing.graphed import graphed
 
 # Folded into the ops, or with nothing to do outside training.
 PLAIN_LAYERS: frozenset[type] = frozenset({nn.ModuleList, nn.Sequential, nn.Identity, nn.SiLU, nn.Dropout})
@@ -87,13 +88,12 @@ def entire(run: Callable[..., Tensor], absorbed: Collection[type]) -> Forward:
     return forward
 
 
-def outermost(run: Forward = stock_forward) -> Forward:
+def outermost(run: Forward = stock_forward, *, launch_bound: bool = False) -> Forward:
     """The forward of a model whose routed layers hand each other channels-first views of channels-last memory.
 
     Stock code and stock layers between them read those rightly, so nothing else has to be known.
     """
 
-    @routed
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         drop_changed(self)
@@ -101,7 +101,7 @@ def outermost(run: Forward = stock_forward) -> Forward:
         result = run(self, *args, **kwargs)
         return result.contiguous() if isinstance(result, Tensor) else result
 
-    return forward
+    return routed(graphed(forward) if launch_bound else forward)
 
 
 def forwards_of(

@@ -36,11 +36,11 @@ def _ltx2_vocoder(self: Any, hidden_states: Tensor, time_last: bool = False) -> 
 
 
 FORWARDS: dict[type, Forward] = {
-    ltx2.LTX2Vocoder: outermost(_ltx2_vocoder),
+    ltx2.LTX2Vocoder: outermost(_ltx2_vocoder, launch_bound=True),
     ltx2.ResBlock: _ltx2_block,
     ltx2.AntiAliasAct1d: anti_aliased_activation,
     ltx2.SnakeBeta: activation,
-    mmaudio.MMAudioVocoder: outermost(),
+    mmaudio.MMAudioVocoder: outermost(launch_bound=True),
     mmaudio.MMAudioAMPBlock: amp_block,
     mmaudio.MMAudioActivation1d: anti_aliased_activation,
     mmaudio.MMAudioSnakeBeta: activation,

@@ -2,54 +2,32 @@
 
 import pytest
 import torch
-from diffusers import AceStepTransformer1DModel, attention_backend
+from diffusers import attention_backend
 from diffusers.models.transformers.ace_step_transformer import AceStepAttnProcessor2_0
 
 import wgpui_kernels as kernels
-from support.kernel_checks import DEVICE, DTYPES, ON_GPU
+from support.kernel_checks import DTYPES, ON_GPU
 from support.memory import peak_bytes
 from support.offloading import OFFLOADS, recorded
-from support.parity import BYPASSES, Work, build, check_parity, error, noise
+from support.parity import BYPASSES, check_parity, error
+from support.tiny_audio import ace_step_work
 from wgpui_kernels.ops.attention import torch_impl as attention_impl
 from wgpui_models import route
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
-CONFIG = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "in_channels": 24,
-    "audio_acoustic_hidden_dim": 8,
-    "sliding_window": 3,
-    "encoder_hidden_size": 16,
-    "rope_theta": 100.0,
-}
 OPS = {"conv1d", "linear", "attention", "rms_norm_rope", "swiglu", "modulated_norm", "gated_add", "gated_add_norm"}
-
-
-def denoising(dtype=torch.float32, batch=2, frames=23):
-    def call(model, x, text, context, **options):
-        # Exact in every dtype even after the model's ×1000, so that the truth has the same timestep.
-        timestep = torch.tensor([0.5, 0.25][:batch], device=DEVICE, dtype=x.dtype)
-        return model(x, timestep, timestep / 2, text, context, **options).sample
-
-    inputs = noise(dtype, batch, frames, 8), noise(dtype, batch, 5, 16), noise(dtype, batch, frames, 16)
-    return Work(build(AceStepTransformer1DModel, dtype, **CONFIG), call, inputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("frames", [1, 23, 40])
 def test_native(frames, dtype):
-    assert check_parity(denoising(dtype, frames=frames), "native", dtype)[0] == OPS
+    assert check_parity(ace_step_work(dtype, frames=frames), "native", dtype)[0] == OPS
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_triton_takes_every_call_and_builds_no_mask(dtype):
-    met, torch_calls = check_parity(denoising(dtype, batch=1, frames=13), "triton", dtype)
+    met, torch_calls = check_parity(ace_step_work(dtype, batch=1, frames=13), "triton", dtype)
     assert met == OPS
     assert not torch_calls & (BYPASSES | {"conv_transpose1d", "masked_fill_"})
 
@@ -58,7 +36,7 @@ def test_memory_grows_with_the_length_and_not_its_square(monkeypatch):
     monkeypatch.setattr(attention_impl, "CHUNK_SCORES", 2**18)
 
     def peak(frames):
-        work = denoising(batch=1, frames=frames)
+        work = ace_step_work(batch=1, frames=frames)
         route(work.model)
         return peak_bytes(work)
 
@@ -68,7 +46,7 @@ def test_memory_grows_with_the_length_and_not_its_square(monkeypatch):
 @pytest.mark.parametrize("route_first", [True, False])
 @pytest.mark.parametrize("offload", OFFLOADS)
 def test_offloading_before_or_after(offload, route_first):
-    work = denoising()
+    work = ace_step_work()
     stock = work()
     for step in (route, OFFLOADS[offload])[:: 1 if route_first else -1]:
         step(work.model)
@@ -80,7 +58,7 @@ def test_offloading_before_or_after(offload, route_first):
 
 def test_lora_counts_at_its_scale():
     peft = pytest.importorskip("peft")
-    work = denoising()
+    work = ace_step_work()
     route(work.model)
     targets = ["to_q", "to_v", "gate_proj", "down_proj", "time_proj"]
     work.model.add_adapter(peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
@@ -96,7 +74,7 @@ def test_a_users_processor_or_backend_still_gets_the_window():
         def __call__(self, attn, hidden_states, **options):
             return 2 * super().__call__(attn, hidden_states, **options)
 
-    work = denoising()
+    work = ace_step_work()
     work.model.layers[0].self_attn.set_processor(Doubling())
     stock = work()
     assert "Doubling" in str(route(work.model).left_stock)
@@ -113,7 +91,7 @@ def test_a_users_processor_or_backend_still_gets_the_window():
 @pytest.mark.parametrize("family", ["triton", "auto"])
 def test_other_lengths_compile_nothing(family):
     def run(batch, frames):
-        work = denoising(torch.bfloat16, batch, frames)
+        work = ace_step_work(torch.bfloat16, batch, frames)
         route(work.model)
         work()
 

@@ -1,0 +1,76 @@
+"""Runs a model that is bound by its launches as a CUDA graph, where nothing in it needs Python at each call."""
+
+import functools
+from collections.abc import Hashable
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
+
+from wgpui_kernels import graphs
+from wgpui_models.routing.backends import users_choice
+from wgpui_models.routing.binding import Forward, RoutedProcessor
+
+# Other layers, such as a LoRA's, have settings that a graph would not see change.
+KNOWN_LAYERS = ("torch.nn.modules.", "diffusers.models.", "diffusers.pipelines.", "transformers.")
+
+
+@functools.cache
+def _is_known(kind: type) -> bool:
+    return kind.__module__.startswith(KNOWN_LAYERS) and ".integrations." not in kind.__module__
+
+
+def _needs_python(fields: dict[str, Any]) -> bool:
+    """Of a layer's attributes: reading them from its dictionary is several times quicker, and a model has hundreds."""
+    forward, processor, before = fields.get("forward"), fields.get("processor"), fields["_forward_pre_hooks"]
+    return bool(
+        fields["_forward_hooks"]
+        or (before and any(type(hook) is not WeightNorm for hook in before.values()))
+        or (forward and not (type(forward) is MethodType and _is_plain(forward)))
+        or (processor and (not isinstance(processor, RoutedProcessor) or users_choice(processor)))
+        or (fields["training"] and (fields.get("p") or fields.get("dropout")))
+    )
+
+
+def _is_plain(forward: MethodType) -> bool:
+    return hasattr(forward, "is_routed") or forward.__func__ is type(forward.__self__).forward  # type: ignore[attr-defined]
+
+
+def weights_state(model: nn.Module) -> Hashable | None:
+    """Changes when a layer or a weight is moved or replaced. None where the model cannot be replayed.
+
+    A graph reads weights where they lie and repacks filters itself, so it sees what is written into them.
+    """
+    state: list[Hashable] = []
+    layers: list[Any] = [model]
+    for layer in layers:
+        fields = vars(layer)
+        if layer is not model and (not _is_known(type(layer)) or _needs_python(fields)):
+            return None
+        state.append((id(layer), "forward" in fields))
+        for tensors in (fields["_parameters"], fields["_buffers"]):
+            if tensors:
+                state += [(held.data_ptr(), held.dtype) for held in tensors.values() if held is not None]
+        if fields["_modules"]:
+            layers += [child for child in fields["_modules"].values() if child is not None]
+    return tuple(state)
+
+
+def graphed(forward: Forward) -> Forward:
+    """For a forward that keeps no state."""
+
+    @functools.wraps(forward)
+    def replay_or_run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        like = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        state = weights_state(self) if graphs.can_replay(like) else None
+        if state is None:
+            return forward(self, *args, **kwargs)
+        memory = next(self.parameters()).untyped_storage()  # offloading frees it, and the graphs with it
+
+        def run(args: Any, kwargs: Any) -> Any:
+            return forward(self, *args, **kwargs)
+
+        return graphs.replayed(run, (args, kwargs), owner=memory, state=state)
+
+    return replay_or_run
