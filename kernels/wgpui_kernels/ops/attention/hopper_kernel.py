@@ -34,6 +34,7 @@ BLOCK_N = gl.constexpr(128)
 SLOTS = gl.constexpr(3)
 # The sample's largest weight is 2⁻⁶⁴: far above underflow, and scores may pass it by 164 ln 2 before a row is redone.
 HEADROOM, LARGEST_SUM = gl.constexpr(64.0), gl.constexpr(2.0**100)
+ROUNDING = gl.constexpr(1.5 * 2**23)
 
 
 @gluon.jit
@@ -83,6 +84,22 @@ def _rows_of(values: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _exp2(x: gl.tensor, BY_POLYNOMIAL: gl.constexpr) -> gl.tensor:
+    """So many eighths of the columns use a cubic, right to 1e-4: heads of 64 wait for the unit that takes powers."""
+    powers = gl.exp2(x)
+    if BY_POLYNOMIAL:
+        x = gl.minimum(gl.maximum(x, -125.0), 127.0)
+        whole = x + ROUNDING  # the nearest integer, in the low bits
+        part = x - (whole - ROUNDING)
+        cubic = ((0.05517166 * part + 0.24261113) * part + 0.69326097) * part + 0.99992806
+        bits = cubic.to(gl.int32, bitcast=True) + (whole.to(gl.int32, bitcast=True) << 23)
+        # Each register falls on one side for all threads, so the compiler keeps only that side.
+        chosen = (gl.arange(0, BLOCK_N, gl.SliceLayout(0, x.type.layout)) >> 3) * BY_POLYNOMIAL & 7 < BY_POLYNOMIAL
+        powers = gl.where(chosen[None, :], bits.to(gl.float32, bitcast=True), powers)
+    return powers
+
+
+@gluon.jit
 def _attend(
     out: gl.tensor,
     shared: gl.tuple,
@@ -93,6 +110,7 @@ def _attend(
     GROUP: gl.constexpr,
     FIXED: gl.constexpr,
     HOLD_QUERY: gl.constexpr,
+    BY_POLYNOMIAL: gl.constexpr,
 ) -> None:
     q_tiles, q_ring, k_tiles, k_ring, v_tiles, v_ring, ones = shared
     HEAD_DIM: gl.constexpr = q_tiles.shape[4]
@@ -128,7 +146,7 @@ def _attend(
         if not FIXED:
             new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
             fade, peak = gl.exp2(peak - new_peak), new_peak
-        weights = gl.exp2(scores * scale - peak[:, None])
+        weights = _exp2(scores * scale - peak[:, None], BY_POLYNOMIAL)
         # This wait is a branch, which stops ptxas from moving the softmax below the wait that follows.
         next_v_slot = arrived(v_ring, turn)
         total, sums, weights = warpgroup_mma_wait(0, deps=[next_total, next_sums, weights])
@@ -162,6 +180,7 @@ def hopper_attention(
     scale: gl.float32,
     FIXED: gl.constexpr,
     HOLD_QUERY: gl.constexpr,
+    BY_POLYNOMIAL: gl.constexpr,
     REPAIR: gl.constexpr,
 ) -> None:
     """q, k, v and out describe [batch, heads, tokens, head_dim]. One program takes 128 queries of one head."""
@@ -188,8 +207,8 @@ def hopper_attention(
     place = (batch, head, first_query)
     gl.warp_specialize(
         [
-            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, HOLD_QUERY)),
-            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, HOLD_QUERY)),
+            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, HOLD_QUERY, BY_POLYNOMIAL)),
+            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, HOLD_QUERY, BY_POLYNOMIAL)),
             (_copy_keys_and_values, (k, v, shared, (batch, head // group), blocks, sample, FIXED)),
         ],
         [4, 1],

@@ -38,11 +38,12 @@ def reservation(
     return "PyTorch's fused attention is kept until a tuning finds Triton faster"
 
 
-def _warp_specialised(dtype: torch.dtype) -> list[Config]:
+def _warp_specialised(dtype: torch.dtype, head_dim: int) -> list[Config]:
     # With the queries held in registers, the ptxas of Triton 3.9 runs out of them and stops overlapping the products.
     holds = (1, 0) if triton.__version__.startswith("3.6.") else (0, 1)
-    fixed = [(1, hold) for hold in holds] if dtype == torch.bfloat16 else []  # fp16 lacks the range
-    return table("FIXED HOLD_QUERY", [*fixed, (0, holds[0])], GLUON=1)
+    fixed = [(1, hold, 0) for hold in holds] if head_dim > 64 else [(1, 1, eighths) for eighths in (2, 1, 0)]
+    rows = [*(fixed if dtype == torch.bfloat16 else []), (0, holds[0], 0)]  # fp16 lacks the range
+    return table("FIXED HOLD_QUERY BY_POLYNOMIAL", rows, GLUON=1)
 
 
 def candidates(
@@ -58,7 +59,7 @@ def candidates(
     plain = table(TILE, narrow, BLOCK_D=block, BLOCK_V=block, DESCRIPTORS=descriptors)
     unmasked = key_mask is None and not causal and window < 0
     if target.warp_groups and unmasked and not fp32 and head_dim in (64, 128):
-        return _warp_specialised(q.dtype) + plain
+        return _warp_specialised(q.dtype, head_dim) + plain
     return plain
 
 
