@@ -120,10 +120,15 @@ def is_routed(module: nn.Module) -> bool:
     return any(hasattr(getattr(*place), "is_routed") for place in _innermost(module))
 
 
+def collects_outputs(hook: Forward) -> bool:
+    """Once a call has asked for hidden states, transformers leaves its hooks on. They are idle in any other call."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
     """Weight norm doesn't count: its hook keeps no state, and is part of the layer."""
     return any(
-        any(not hasattr(hook, "only_watches") for hook in module._forward_hooks.values())
+        any(not (hasattr(hook, "only_watches") or collects_outputs(hook)) for hook in module._forward_hooks.values())
         or any(type(hook) is not WeightNorm for hook in module._forward_pre_hooks.values())
         or not isinstance(module.forward, MethodType)
         for module in modules
