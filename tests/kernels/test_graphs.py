@@ -123,7 +123,7 @@ def test_graphs_go_with_the_policy_the_tuning_the_state_and_the_owner():
         assert not layers.is_replayed()
     assert graphs.held_bytes() == 0
 
-    assert kernels.tune(lambda settled=layers.settle(): settled(settled.noise())).results
+    assert kernels.tune(layers.settle().is_replayed).results
     assert not layers.is_replayed()
     assert graphs.held_bytes() == 0
 
