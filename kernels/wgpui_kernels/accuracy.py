@@ -36,7 +36,7 @@ def copy_to(args: Args, device: torch.device | str) -> Args:
 
 
 def _own_output(op: Op, args: Args) -> Args:
-    return (args[0].clone(), *args[1:]) if op.in_place else args
+    return tuple(arg.clone() if place in op.overwrites else arg for place, arg in enumerate(args))
 
 
 def run_checked(op: Op, family: str, config: Config | None, args: Args) -> tuple[Tensor, ...]:

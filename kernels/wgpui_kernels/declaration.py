@@ -76,16 +76,21 @@ class Op:
     benchmarks: Mapping[str, Case]  # real models' sizes
     families: Mapping[str, str] = field(default_factory=dict)  # family: module, imported on first use
     in_place: bool = False  # overwrites its first argument, and returns nothing
+    state_at: int | None = None  # the place of an argument named `state`, which it reads and then overwrites
     scalar: bool = False  # bound by arithmetic that tensor cores cannot do, and not by memory
 
     def kernels(self, family: str) -> Kernels:
         return cast(Kernels, importlib.import_module(self.families[family]))
 
+    @property
+    def overwrites(self) -> dict[int, str]:
+        """The places and names of the arguments that a call changes."""
+        return ({0: "x"} if self.in_place else {}) | ({} if self.state_at is None else {self.state_at: "state"})
+
     def result(self, returned: Any, args: Args) -> tuple[Tensor, ...]:
         """The tensors that a call produced."""
-        if self.in_place:
-            return (args[0],)
-        return returned if isinstance(returned, tuple) else (returned,)
+        outputs = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
+        return *outputs, *(args[place] for place in self.overwrites)
 
     def shape_class(self, args: Args, large: bool | None = None) -> str:
         """Names a shape class in the tuning file."""

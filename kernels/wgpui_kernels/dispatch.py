@@ -66,7 +66,7 @@ _state, _thread = _State(), _ThisThread()
 
 def entry_point(op: Op) -> Callable[..., Any]:
     """The function that calls `op`, by position."""
-    opaque = torch.library.custom_op(f"wgpui::{op.name}", mutates_args=["x"] if op.in_place else [])(
+    opaque = torch.library.custom_op(f"wgpui::{op.name}", mutates_args=list(op.overwrites.values()))(
         functools.wraps(op.native)(lambda *args: _call(op, args))
     )
     opaque.register_fake(op.blank)
@@ -185,7 +185,7 @@ def runner(op: Op, chosen: Choice, args: Args) -> Callable[..., Any]:
         run = functools.partial(_on_device, device, run)
     else:
         run = replay(kernels, config, args) or through_host_code
-    return functools.partial(_in_place, run) if op.in_place else run
+    return functools.partial(_overwriting, tuple(op.overwrites), run) if op.overwrites else run
 
 
 def _on_device(device: torch.device, run: Callable[..., Any], *args: Any) -> Any:
@@ -193,9 +193,11 @@ def _on_device(device: torch.device, run: Callable[..., Any], *args: Any) -> Any
         return run(*args)
 
 
-def _in_place(run: Callable[..., Any], *args: Any) -> None:
-    run(*args)
-    increment_version(args[0])
+def _overwriting(places: tuple[int, ...], run: Callable[..., Any], *args: Any) -> Any:
+    returned = run(*args)
+    for place in places:
+        increment_version(args[place])
+    return returned
 
 
 def start_compiling_choice(op: Op, chosen: Choice, args: Args, device: torch.device) -> list[Compiling]:

@@ -56,6 +56,13 @@ _loaded: set[str] = set()
 _started: dict[Hashable, Compiling] = {}
 
 
+def scratch(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """Memory that one launch leaves for the next. The mark tells a replay that the host put nothing in it."""
+    tensor = like.new_empty(shape)
+    vars(tensor)["is_scratch"] = True
+    return tensor
+
+
 def _stand_in(arg: Any) -> Any:
     if isinstance(arg, torch.Tensor):
         return torch.empty(0, dtype=arg.dtype, device="meta")

@@ -54,11 +54,13 @@ def replay(kernels: Kernels, config: Config, args: Args) -> Callable[..., Any] |
     layouts = map_tensors(_layout_only, args)
     returned, launches = kernels.prepare(config, *layouts)
     outputs = _tensors(returned)
-    found = [_step(launch, _tensors(layouts) + outputs) for launch in launches]
+    scratch = {id(arg): arg for launch in launches for arg in launch.args if hasattr(arg, "is_scratch")}
+    allocated = [*outputs, *scratch.values()]
+    found = [_step(launch, _tensors(layouts) + allocated) for launch in launches]
     steps = [step for step in found if step]
     if len(steps) < len(found):
         return None
-    shapes = [(output.shape, output.stride(), output.dtype) for output in outputs]
+    shapes = [(output.shape, output.stride(), output.dtype) for output in allocated]
     places = [(place, isinstance(arg, Tensor)) for place, arg in enumerate(args) if _tensors(arg)]
 
     def run(*args: Any) -> Any:
@@ -75,6 +77,6 @@ def replay(kernels: Kernels, config: Config, args: Args) -> Callable[..., Any] |
                 filled[place] = descriptor = object.__new__(type(template[place]))
                 descriptor.__dict__ = template[place].__dict__ | {"base": tensors[source]}
             launch(*filled)
-        return tuple(results) if isinstance(returned, tuple) else results[0] if results else None
+        return tuple(results[: len(outputs)]) if isinstance(returned, tuple) else results[0] if outputs else None
 
     return run

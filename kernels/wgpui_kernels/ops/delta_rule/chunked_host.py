@@ -1,0 +1,55 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch, scratch
+from wgpui_kernels.ops.delta_rule.chunked_kernel import scan_chunks, solve_chunks
+from wgpui_kernels.ops.delta_rule.operands import operands, too_wide_keys
+from wgpui_kernels.ops.layout import ceil_div, empty_dense
+from wgpui_kernels.ops.sequences import block_count, sequence_count
+from wgpui_kernels.ops.tiles import no_tensor_cores, table
+from wgpui_kernels.targets import Target
+
+NAMES = "CHUNK COLUMNS num_warps num_stages"
+
+
+def refusal(target: Target, q: Tensor, *rest: Any) -> str | None:
+    return no_tensor_cores(target) or too_wide_keys(q)
+
+
+def reservation(target: Target, large: bool, *args: Any) -> None:
+    return None
+
+
+def candidates(target: Target, q: Tensor, *rest: Any) -> list[Config]:
+    if q.dtype == torch.float32:  # without tensor cores, a product's operands are all in registers
+        return table(NAMES, [(16, 16, 4, 1), (16, 32, 8, 1)])
+    if q.shape[3] > 128:
+        return table(NAMES, [(32, 16, 4, 1), (32, 32, 8, 1)])
+    anywhere = table(NAMES, [(64, 32, 4, 1), (32, 32, 4, 2), (32, 64, 4, 2), (64, 64, 8, 1)])
+    return anywhere + table(NAMES, [(64, 32, 4, 2), (64, 16, 4, 2), (64, 64, 4, 2)] if target.roomy else [])
+
+
+def prepare(config: Config, *args: Any) -> tuple[Tensor, list[Launch]]:
+    tensors, (q_stride, k_stride, v_stride, *gate_strides), sizes, constants = operands(*args)
+    q, k, v, *gates, state, offsets = tensors
+    (heads, value_dim), out, chunk = v.shape[2:], empty_dense(v), config["CHUNK"]
+    slots, sequences = block_count(v, offsets, chunk) * heads, sequence_count(v, offsets)
+    parts = 1 if v.dtype == torch.float32 else 2
+    solved = scratch(v, slots, 2 * parts, chunk, chunk), scratch(state, slots, 4, chunk)
+    constants |= {"CHUNK": chunk, "PARTS": parts}
+    solve = Launch(
+        solve_chunks,
+        slots,
+        (q, k, *gates, offsets, *solved, q_stride, k_stride, *gate_strides, sequences, *sizes),
+        {**constants, "LEVELS": chunk.bit_length() - 1, "num_warps": 4, "num_stages": 1},
+    )
+    scan = Launch(
+        scan_chunks,
+        sequences * heads * ceil_div(value_dim, config["COLUMNS"]),
+        (q, k, v, state, offsets, *solved, out, q_stride, k_stride, v_stride, *sizes),
+        {**constants, "VALUE_DIM": value_dim, **config},
+    )
+    return out, [solve, scan]
