@@ -57,7 +57,7 @@ class _State:
 
 
 class _ThisThread(threading.local):
-    rehearsing = False
+    rehearsing: Callable[[Op, Args], Any] | None = None  # what stands in for each op
     observer: Callable[[Op, Args], None] | None = None
 
 
@@ -95,8 +95,7 @@ def _call(op: Op, args: Args) -> Any:
     state, first = _state, args[0]
     if _thread.rehearsing:
         op.check(*args)
-        _start_both_sizes(op, args)
-        return op.blank(*args)
+        return _thread.rehearsing(op, args)
     if state.revision != tuned.revision:
         state.forget()
     key = op, policy(), _signature(args), first.dtype is torch.float32 and first.is_cuda and tf32_switches()
@@ -244,22 +243,34 @@ def compile_ahead(model: Hashable, like: torch.Tensor, rehearse: Callable[[], ob
     key = model, policy(), like.dtype, like.device
     if key in state.rehearsed:
         return
-    _thread.rehearsing = True
-    try:
+    with rehearsing(_compile_only):
         rehearse()
-    finally:
-        _thread.rehearsing = False
     state.refresh()  # the rehearsal may have been the first to read the tuning file
     state.rehearsed.add(key)
 
 
+def _compile_only(op: Op, args: Args) -> Any:
+    _start_both_sizes(op, args)
+    return op.blank(*args)
+
+
+@contextmanager
+def rehearsing(stand_in: Callable[[Op, Args], Any]) -> Iterator[None]:
+    """On this thread, no op runs or is recorded: `stand_in` gives its outputs."""
+    previous, _thread.rehearsing = _thread.rehearsing, stand_in
+    try:
+        yield
+    finally:
+        _thread.rehearsing = previous
+
+
 def is_rehearsing() -> bool:
-    return _thread.rehearsing
+    return _thread.rehearsing is not None
 
 
 def is_watched() -> bool:
     """Whether a rehearsal or the tuner has to see each call."""
-    return _thread.rehearsing or _thread.observer is not None
+    return is_rehearsing() or _thread.observer is not None
 
 
 def epoch() -> int:

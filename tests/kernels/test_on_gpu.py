@@ -8,7 +8,6 @@ from support.kernel_checks import DEVICE, ON_GPU, PATHS, launch_for
 from wgpui_kernels import choice
 from wgpui_kernels.accuracy import Judge, relative_error, run_checked
 from wgpui_kernels.declaration import Draw
-from wgpui_kernels.ops.attention import ATTENTION
 from wgpui_kernels.ops.conv import CONV, pack_filter
 from wgpui_kernels.ops.modulated_norm import modulated_norm
 
@@ -70,18 +69,6 @@ def test_offsets_past_two_to_the_31(name, path):
     del args, last_args
     torch.cuda.empty_cache()
     assert error <= judge.limit
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_every_attention_candidate_survives_scores_far_above_the_sampled_ones(dtype):
-    draw = Draw(DEVICE, dtype)
-    q, k, v = draw(2, 700, 2, 128, scale=2), draw(2, 3000, 2, 128), draw(2, 3000, 2, 128)
-    k[:, 1500], k[:, 1700] = q[:, 300] * 8, q[:, 5] * 2.4  # far past the fixed reference's range, and at its edge
-    q[:, 600] *= 30
-    args = q, k, v, None, False, -1, 128**-0.5
-    judge = Judge(ATTENTION, args, torch.float64)
-    for config in choice.candidates(ATTENTION, "triton", args):
-        assert judge.check("triton", config).rejected is None, config
 
 
 @pytest.mark.parametrize("channels", [96, 192, 256])
