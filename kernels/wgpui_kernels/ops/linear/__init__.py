@@ -1,4 +1,4 @@
-"""A linear layer, or a range of its outputs, with GELU as an optional epilogue."""
+"""A linear layer: all of it, a range of its outputs, or some heads of one of the projections that it interleaves."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -7,89 +7,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, dtype_of, nbytes, part
 from wgpui_kernels.dispatch import entry_point, run_outside
-from wgpui_kernels.ops.layout import require
 from wgpui_kernels.ops.linear import torch_impl
+from wgpui_kernels.ops.linear.declarations import LINEAR, ROW_MAP_LINEAR, cost
 
-LARGE_ROWS = 2048
+Weights = tuple[Tensor, Tensor | None]  # the weight and the bias
+EVERY = slice(None)
 
-
-def _case(batch: int, tokens: int, k: int, n: int, *, gelu: str = "", biased: bool = True) -> Case:
-    def build(draw: Draw, grow: int) -> Args:
-        return draw(batch, tokens + grow, k), draw(n, k, scale=k**-0.5), draw(n) if biased else None, gelu
-
-    return build
+_call, row_map_by_weight = entry_point(LINEAR), entry_point(ROW_MAP_LINEAR)
 
 
-def _cost(x: Tensor, outputs: int) -> Cost:
-    rows, inputs = x.numel() // x.shape[-1], x.shape[-1]
-    return Cost(2 * rows * inputs * outputs, nbytes(x) + (rows + inputs) * outputs * x.element_size())
-
-
-def _shrink(share: float, x: Tensor, *rest: Any) -> Args:
-    rows = x.reshape(-1, x.shape[-1])
-    return rows[: part(len(rows), share)], *rest
-
-
-def _describe(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str) -> str:
-    return f"{weight.shape[1]} → {len(weight)}" + {"": "", "tanh": ", GELU", "erf": ", exact GELU"}[gelu]
-
-
-def _check(x: Tensor, weight: Tensor, *rest: Any) -> None:
-    require(x.shape[-1] == weight.shape[1], "linear", "x is as wide as the layer's input", x=x, weight=weight)
-
-
-LINEAR = Op(
-    name="linear",
-    summary="The matrix products of projections and feed-forward layers.",
-    reference=torch_impl.reference,
-    native=torch_impl.native,
-    check=_check,
-    blank=lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)),
-    constants=lambda x, weight, bias, gelu: (*weight.shape, dtype_of(bias), gelu, torch_impl.uses_tf32(x)),
-    describe=_describe,
-    large=lambda x, *_: x.numel() >= LARGE_ROWS * x.shape[-1],
-    cost=lambda x, weight, *_: _cost(x, len(weight)),
-    shrink=_shrink,
-    cases={
-        "one row": _case(1, 1, 64, 96),
-        "a row past the tile, GELU": _case(1, 129, 96, 160, gelu="tanh"),
-        "a row short of the tile, no bias": _case(1, 127, 72, 264, biased=False),
-        "more than one group of tiles": _case(3, 383, 32, 136),
-        "odd widths, GELU": _case(2, 9, 37, 19, gelu="tanh"),
-        "GELU, no bias": _case(1, 5, 32, 48, gelu="tanh", biased=False),
-        "exact GELU, no bias": _case(2, 9, 32, 136, gelu="erf", biased=False),
-    },
-    benchmarks={
-        "Wan 1.3B projection": _case(1, 32_760, 1536, 1536),
-        "Wan 1.3B feed-forward in": _case(1, 32_760, 1536, 8960, gelu="tanh"),
-        "Wan 1.3B feed-forward out": _case(1, 32_760, 8960, 1536),
-        "Kandinsky Lite feed-forward in": _case(1, 47_616, 1792, 7168, gelu="erf", biased=False),
-    },
-    families={"triton": f"{__name__}.host"},
-)
-_call = entry_point(LINEAR)
-
-
-def _is_plain(layer: nn.Module, x: Tensor) -> bool:
-    """Whether calling the layer would do nothing but multiply by a weight that is at hand."""
-    if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks:
-        return False
+def is_bare(layer: nn.Module) -> bool:
+    """Whether calling the layer would run its class's `forward` and nothing else."""
     # Offloading replaces `forward` on the instance; removing it leaves the class's own method there.
-    if getattr(layer.forward, "__func__", None) is not nn.Linear.forward:
-        return False
-    return _is_at_hand(layer.weight, x)
+    own = getattr(layer.forward, "__func__", None) is type(layer).forward
+    return own and not (layer._forward_hooks or layer._forward_pre_hooks)
 
 
 def _is_at_hand(weight: Tensor, x: Tensor) -> bool:
     return type(weight) in (nn.Parameter, Tensor) and weight.dtype == x.dtype and weight.device == x.device
 
 
+def weights_at_hand(layer: Any, x: Tensor, outputs: slice | None = None) -> Weights | None:
+    """Those of a range of outputs, if calling the layer on x would do nothing but multiply by them.
+
+    A quantised layer takes part by having `widened(dtype, rows)`, which gives rows of its weight.
+    """
+    if type(layer) is nn.Linear:
+        if not (is_bare(layer) and _is_at_hand(weight := layer.weight, x)):
+            return None
+        weight = weight if outputs is None else weight[outputs]
+    elif hasattr(type(layer), "widened") and is_bare(layer) and layer.weight.device == x.device:
+        weight = layer.widened(x.dtype, outputs or EVERY)
+    else:
+        return None
+    bias = layer.bias
+    return weight, bias if bias is None or outputs is None else bias[outputs]
+
+
 def _outside(x: Tensor, outputs: int, run: Callable[[], Tensor]) -> Tensor:
     if torch.compiler.is_compiling():
         return run()
-    return run_outside("linear", "the layer is wrapped, quantised or offloaded", _cost(x, outputs), x.device, run)
+    return run_outside("linear", "the layer is wrapped, quantised or offloaded", cost(x, outputs), x.device, run)
 
 
 def linear(
@@ -99,13 +58,8 @@ def linear(
     form = "tanh" if gelu is True else gelu or ""
     if form and form not in torch_impl.APPROXIMATIONS:
         raise ValueError(f"linear: gelu is True, False, 'tanh' or 'erf', but it is {gelu!r}")
-    if _is_plain(layer, x):
-        assert isinstance(layer, nn.Linear)
-        weight: Tensor = layer.weight
-        bias: Tensor | None = layer.bias
-        if outputs is not None:
-            weight, bias = weight[outputs], None if bias is None else bias[outputs]
-        return _call(x, weight, bias, form)
+    if weights := weights_at_hand(layer, x, outputs):
+        return _call(x, *weights, form)
 
     def call_layer() -> Tensor:
         out = layer(x) if outputs is None else layer(x)[..., outputs]
@@ -114,8 +68,24 @@ def linear(
     return _outside(x, getattr(layer, "out_features", 0), call_layer)
 
 
-def linear_by_weight(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, for use inside a layer's own forward, where its hooks have run."""
+def linear_by_weight(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str = "") -> Tensor:
+    """`F.linear`, for use inside a layer's own forward, where its hooks have run, or with `weights_at_hand`."""
     if _is_at_hand(weight, x):
-        return _call(x, weight, bias, "")
-    return _outside(x, len(weight), lambda: F.linear(x, weight, bias))
+        return _call(x, weight, bias, gelu)
+    return _outside(x, len(weight), lambda: torch_impl.gelu_(F.linear(x, weight, bias), gelu))
+
+
+def row_map_linear(
+    x: Tensor, layer: nn.Module, projection: int, projections: int, head_dim: int, heads: slice = EVERY
+) -> Tensor:
+    """One projection's `heads`, as [..., heads, head_dim], of a layer whose outputs run (head, projection, head_dim).
+
+    The number of heads is no constant of the kernel, so another range of them compiles nothing.
+    """
+    if heads.step is not None:
+        raise ValueError(f"row_map_linear: heads is a range with no step, but it is {heads}")
+    outputs = slice(*(None if end is None else end * projections * head_dim for end in (heads.start, heads.stop)))
+    if weights := weights_at_hand(layer, x, outputs):
+        return row_map_by_weight(x, *weights, projection, projections, head_dim)
+    fused = linear(x, layer, outputs=outputs).unflatten(-1, (-1, projections, head_dim))
+    return fused[..., projection, :].contiguous()

@@ -31,15 +31,22 @@ def candidates(target: Target, x: Tensor, *rest: Any) -> list[Config]:
     return table(TILE, tiles, DESCRIPTORS=descriptors)
 
 
-def prepare(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str) -> tuple[Tensor, list[Launch]]:
-    n, k = weight.shape
-    out, rows = x.new_empty(*x.shape[:-1], n), x.numel() // k
+def tiled(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> tuple[int, tuple[Any, ...]]:
+    """The number of programs, and the arguments that both kernels start with."""
+    k = x.shape[-1]
+    rows = x.numel() // k
     operands: tuple[Any, Any] = dense(x).view(rows, k), dense(weight)
     if config["DESCRIPTORS"]:
         operands = (
             descriptor(operands[0], [config["BLOCK_M"], config["BLOCK_K"]]),
             descriptor(operands[1], [config["BLOCK_N"], config["BLOCK_K"]]),
         )
-    programs = ceil_div(rows, config["BLOCK_M"]) * ceil_div(n, config["BLOCK_N"])
+    programs = ceil_div(rows, config["BLOCK_M"]) * ceil_div(out.numel() // rows, config["BLOCK_N"])
+    return programs, (*operands, dense_or_none(bias), out, rows)
+
+
+def prepare(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str) -> tuple[Tensor, list[Launch]]:
+    n, k = weight.shape
+    out = x.new_empty(*x.shape[:-1], n)
     constants = {"N": n, "K": k, "GELU": gelu, "TF32": uses_tf32(x), **config}
-    return out, [Launch(linear, programs, (*operands, dense_or_none(bias), out, rows), constants)]
+    return out, [Launch(linear, *tiled(config, x, weight, bias, out), constants)]

@@ -15,6 +15,69 @@ def _erf_gelu(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) - size * tl.exp2(power * size - 1.0)
 
 
+@triton.jit
+def _weight_row(
+    column: tl.tensor, projection: tl.tensor, HEAD_DIM: tl.constexpr, PROJECTIONS: tl.constexpr
+) -> tl.tensor:
+    if PROJECTIONS > 1:
+        column = (column // HEAD_DIM * PROJECTIONS + projection) * HEAD_DIM + column % HEAD_DIM
+    return column
+
+
+@triton.jit
+def _product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    projection: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    PROJECTIONS: tl.constexpr,
+    K: tl.constexpr,
+    GELU: tl.constexpr,
+    TF32: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """out [rows, columns] = x [rows, K] @ weightᵀ + bias. x and weight are tensor descriptors or pointers."""
+    per_group = GROUP * ((columns + BLOCK_N - 1) // BLOCK_N)
+    group, within = tl.program_id(0) // per_group, tl.program_id(0) % per_group
+    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - group * GROUP, GROUP)
+    first_row, first_column = (group * GROUP + within % height) * BLOCK_M, within // height * BLOCK_N
+    row, column = first_row + tl.arange(0, BLOCK_M), first_column + tl.arange(0, BLOCK_N)
+
+    if DESCRIPTORS:
+        first_weight = _weight_row(first_column, projection, HEAD_DIM, PROJECTIONS)
+    else:  # a row past the end reads the last one again, so only K needs a mask
+        depth = tl.arange(0, BLOCK_K)[None, :]
+        x_tile = x + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + depth
+        weight_rows = _weight_row(tl.minimum(column, columns - 1), projection, HEAD_DIM, PROJECTIONS)
+        weight_tile = weight + weight_rows.to(tl.int64)[:, None] * K + depth
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k in range(0, K, BLOCK_K):
+        if DESCRIPTORS:
+            a, b = x.load([first_row, k]), weight.load([first_weight, k])
+        elif K % BLOCK_K == 0:
+            a, b = tl.load(x_tile + k), tl.load(weight_tile + k)
+        else:
+            a, b = tl.load(x_tile + k, depth + k < K, other=0.0), tl.load(weight_tile + k, depth + k < K, other=0.0)
+        total = multiply_add(a, b.T, total, TF32)
+
+    if bias_ptr is not None:
+        biases = bias_ptr + _weight_row(column, projection, HEAD_DIM, PROJECTIONS)
+        total += tl.load(biases, column < columns, other=0.0).to(tl.float32)[None, :]
+    if GELU == "tanh":  # (1 + tanh u) / 2 is sigmoid(2u)
+        total *= sigmoid(total * (1.5957691216057308 + 0.07135481627260025 * total * total))
+    elif GELU == "erf":
+        total = _erf_gelu(total)
+    mask = (row < rows)[:, None] & (column < columns)[None, :]
+    tl.store(out_ptr + row.to(tl.int64)[:, None] * columns + column[None, :], total.to(out_ptr.dtype.element_ty), mask)
+
+
 @size_free_jit
 def linear(
     x: tl.tensor,
@@ -31,32 +94,29 @@ def linear(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """out [rows, N] = x [rows, K] @ weight [N, K]ᵀ + bias. x and weight are tensor descriptors or pointers."""
-    PER_GROUP: tl.constexpr = GROUP * ((N + BLOCK_N - 1) // BLOCK_N)
-    group, within = tl.program_id(0) // PER_GROUP, tl.program_id(0) % PER_GROUP
-    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - group * GROUP, GROUP)
-    first_row, first_column = (group * GROUP + within % height) * BLOCK_M, within // height * BLOCK_N
-    row, column = first_row + tl.arange(0, BLOCK_M), first_column + tl.arange(0, BLOCK_N)
+    _product(x, weight, bias_ptr, out_ptr, rows, N, 0, N, 1, K, GELU, TF32, DESCRIPTORS, BLOCK_M, BLOCK_N, BLOCK_K)
 
-    if not DESCRIPTORS:  # a row past the end reads the last one again, so only K needs a mask
-        depth = tl.arange(0, BLOCK_K)[None, :]
-        x_tile = x + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + depth
-        weight_tile = weight + tl.minimum(column, N - 1).to(tl.int64)[:, None] * K + depth
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k in range(0, K, BLOCK_K):
-        if DESCRIPTORS:
-            a, b = x.load([first_row, k]), weight.load([first_column, k])
-        elif K % BLOCK_K == 0:
-            a, b = tl.load(x_tile + k), tl.load(weight_tile + k)
-        else:
-            a, b = tl.load(x_tile + k, depth + k < K, other=0.0), tl.load(weight_tile + k, depth + k < K, other=0.0)
-        total = multiply_add(a, b.T, total, TF32)
 
-    if bias_ptr is not None:
-        total += tl.load(bias_ptr + column, column < N, other=0.0).to(tl.float32)[None, :]
-    if GELU == "tanh":  # (1 + tanh u) / 2 is sigmoid(2u)
-        total *= sigmoid(total * (1.5957691216057308 + 0.07135481627260025 * total * total))
-    elif GELU == "erf":
-        total = _erf_gelu(total)
-    mask = (row < rows)[:, None] & (column < N)[None, :]
-    tl.store(out_ptr + row.to(tl.int64)[:, None] * N + column[None, :], total.to(out_ptr.dtype.element_ty), mask)
+@size_free_jit
+def row_map_linear(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.int32,
+    heads: tl.int32,
+    projection: tl.int32,
+    HEAD_DIM: tl.constexpr,
+    PROJECTIONS: tl.constexpr,
+    K: tl.constexpr,
+    TF32: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """A descriptor reads rows that lie together, so with several projections BLOCK_N must then divide HEAD_DIM."""
+    _product(
+        x, weight, bias_ptr, out_ptr, rows, heads * HEAD_DIM, projection,
+        HEAD_DIM, PROJECTIONS, K, "", TF32, DESCRIPTORS, BLOCK_M, BLOCK_N, BLOCK_K,
+    )  # fmt: skip

@@ -21,6 +21,35 @@ def native(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str) -> Tensor:
     return gelu_(F.linear(x, weight, bias), gelu)
 
 
+def blank_heads(
+    x: Tensor, weight: Tensor, bias: Tensor | None, projection: int, projections: int, head_dim: int
+) -> Tensor:
+    return x.new_empty(*x.shape[:-1], len(weight) // (projections * head_dim), head_dim)
+
+
+def row_map_reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None, projection: int, projections: int, head_dim: int
+) -> Tensor:
+    return F.linear(x, weight, bias).unflatten(-1, (-1, projections, head_dim))[..., projection, :]
+
+
+def row_map_native(
+    x: Tensor, weight: Tensor, bias: Tensor | None, projection: int, projections: int, head_dim: int
+) -> Tensor:
+    """A batched product, one for each head: cuBLAS reads the weight and writes the result at their strides."""
+    if projections == 1:
+        return F.linear(x, weight, bias).unflatten(-1, (-1, head_dim))
+    out = blank_heads(x, weight, bias, projection, projections, head_dim)
+    heads = out.shape[-2]
+    rows, by_head = x.reshape(-1, x.shape[-1]).expand(heads, -1, -1), out.view(-1, heads, head_dim).transpose(0, 1)
+    weights = weight.unflatten(0, (heads, projections, head_dim))[:, projection].mT
+    if bias is None:
+        torch.bmm(rows, weights, out=by_head)
+    else:
+        torch.baddbmm(bias.view(heads, projections, 1, head_dim)[:, projection], rows, weights, out=by_head)
+    return out
+
+
 def gelu_(x: Tensor, form: str) -> Tensor:
     return torch.ops.aten.gelu_(x, approximate=APPROXIMATIONS[form]) if form else x
 

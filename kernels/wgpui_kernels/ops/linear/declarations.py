@@ -1,0 +1,111 @@
+from typing import Any
+
+from torch import Tensor
+
+from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, dtype_of, nbytes, part
+from wgpui_kernels.ops.layout import require
+from wgpui_kernels.ops.linear import torch_impl
+
+LARGE_ROWS = 2048
+
+
+def _case(batch: int, tokens: int, k: int, n: int, *, gelu: str = "", biased: bool = True) -> Case:
+    def build(draw: Draw, grow: int) -> Args:
+        return draw(batch, tokens + grow, k), draw(n, k, scale=k**-0.5), draw(n) if biased else None, gelu
+
+    return build
+
+
+def cost(x: Tensor, outputs: int) -> Cost:
+    rows, inputs = x.numel() // x.shape[-1], x.shape[-1]
+    return Cost(2 * rows * inputs * outputs, nbytes(x) + (rows + inputs) * outputs * x.element_size())
+
+
+def _shrink(share: float, x: Tensor, *rest: Any) -> Args:
+    rows = x.reshape(-1, x.shape[-1])
+    return rows[: part(len(rows), share)], *rest
+
+
+def _describe(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str) -> str:
+    return f"{weight.shape[1]} → {len(weight)}" + {"": "", "tanh": ", GELU", "erf": ", exact GELU"}[gelu]
+
+
+def _check(x: Tensor, weight: Tensor, *rest: Any) -> None:
+    require(x.shape[-1] == weight.shape[1], "linear", "x is as wide as the layer's input", x=x, weight=weight)
+
+
+LINEAR = Op(
+    name="linear",
+    summary="The matrix products of projections and feed-forward layers.",
+    reference=torch_impl.reference,
+    native=torch_impl.native,
+    check=_check,
+    blank=lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)),
+    constants=lambda x, weight, bias, gelu: (*weight.shape, dtype_of(bias), gelu, torch_impl.uses_tf32(x)),
+    describe=_describe,
+    large=lambda x, *_: x.numel() >= LARGE_ROWS * x.shape[-1],
+    cost=lambda x, weight, *_: cost(x, len(weight)),
+    shrink=_shrink,
+    cases={
+        "one row": _case(1, 1, 64, 96),
+        "a row past the tile, GELU": _case(1, 129, 96, 160, gelu="tanh"),
+        "a row short of the tile, no bias": _case(1, 127, 72, 264, biased=False),
+        "more than one group of tiles": _case(3, 383, 32, 136),
+        "odd widths, GELU": _case(2, 9, 37, 19, gelu="tanh"),
+        "GELU, no bias": _case(1, 5, 32, 48, gelu="tanh", biased=False),
+        "exact GELU, no bias": _case(2, 9, 32, 136, gelu="erf", biased=False),
+    },
+    benchmarks={
+        "Wan 1.3B projection": _case(1, 32_760, 1536, 1536),
+        "Wan 1.3B feed-forward in": _case(1, 32_760, 1536, 8960, gelu="tanh"),
+        "Wan 1.3B feed-forward out": _case(1, 32_760, 8960, 1536),
+        "Kandinsky Lite feed-forward in": _case(1, 47_616, 1792, 7168, gelu="erf", biased=False),
+    },
+    families={"triton": "wgpui_kernels.ops.linear.host"},
+)
+
+
+def _row_map_case(
+    tokens: int, k: int, heads: int, head_dim: int, projection: int, projections: int, *, biased: bool = True
+) -> Case:
+    def build(draw: Draw, grow: int) -> Args:
+        n = (heads + grow) * projections * head_dim
+        x, weight = draw(1, tokens + grow, k), draw(n, k, scale=k**-0.5)
+        return x, weight, draw(n) if biased else None, projection, projections, head_dim
+
+    return build
+
+
+def _check_row_map(
+    x: Tensor, weight: Tensor, bias: Tensor | None, projection: int, projections: int, head_dim: int
+) -> None:
+    op = "row_map_linear"
+    require(x.shape[-1] == weight.shape[1], op, "x is as wide as the layer's input", x=x, weight=weight)
+    fits = 0 <= projection < projections and 0 < head_dim <= len(weight) and len(weight) % (projections * head_dim) == 0
+    rule = f"the rows are heads of {projections} projections of {head_dim}, with number {projection} among them"
+    require(fits and (bias is None or bias.shape == weight.shape[:1]), op, rule, weight=weight, bias=bias)
+
+
+ROW_MAP_LINEAR = Op(
+    name="row_map_linear",
+    summary="Projects some heads, from a weight that may interleave several projections, without copying it.",
+    reference=torch_impl.row_map_reference,
+    native=torch_impl.row_map_native,
+    check=_check_row_map,
+    blank=torch_impl.blank_heads,
+    constants=lambda x, weight, bias, _, *layout: (x.shape[-1], dtype_of(bias), *layout, torch_impl.uses_tf32(x)),
+    describe=lambda x, weight, bias, _, projections, dim: f"{x.shape[-1]} → heads of {dim}, 1 of {projections}",
+    large=LINEAR.large,
+    cost=lambda x, weight, bias, _, projections, head_dim: cost(x, len(weight) // projections),
+    shrink=_shrink,
+    cases={
+        "one row, the second of two": _row_map_case(1, 32, 2, 128, 1, 2, biased=False),
+        "a row past the tile, heads that straddle tiles": _row_map_case(129, 32, 3, 48, 1, 3),
+        "odd widths, one projection": _row_map_case(9, 37, 3, 7, 0, 1),
+    },
+    benchmarks={
+        "Qwen3.5 4B queries": _row_map_case(2048, 2560, 16, 256, 0, 2, biased=False),
+        "Wan 14B, 10 heads": _row_map_case(32_760, 5120, 10, 128, 0, 1),
+    },
+    families={"triton": "wgpui_kernels.ops.linear.row_map_host"},
+)
