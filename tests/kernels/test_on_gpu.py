@@ -46,7 +46,7 @@ def huge_calls(draw):
         "channel_norm": lambda: by_rows(
             draw(1, PAST_INT32 // 96, 96), None, None, None, 1e-8, True, (0, 0, 0, 0), "reflect"
         ),
-        "rms_norm_rope": lambda: by_rows(draw(1, rows, 12, 128), None, None, None, 1e-6, True, True),
+        "rms_norm_rope": lambda: by_rows(draw(1, rows, 12, 128), None, None, None, 1e-6, True, True, "rms"),
         "linear": lambda: by_rows(draw(1, rows, 1536), draw(1536, 1536, scale=0.03), None, False),
         "attention": lambda: by_rows(draw(1, rows, 12, 128), *keys()),
         "conv": lambda: conv(96),

@@ -1,7 +1,7 @@
 """RMSNorm and rotary position embedding on queries or keys, in place."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, dtype_of, nbyt
 from wgpui_kernels.dispatch import entry_point
 from wgpui_kernels.ops.layout import LARGE_ROWS, is_aligned, require, stride_unit
 from wgpui_kernels.ops.rms_norm_rope import torch_impl
+
+NORMS = {"rms": "", "centred": ", 1 + weight", "none": ", no norm"}
 
 
 def _case(
@@ -25,6 +27,7 @@ def _case(
     own_tables: bool = False,
     spare_heads: int = 0,
     table_dtype: torch.dtype = torch.float32,
+    norm: str = "rms",
 ) -> Case:
     def build(draw: Draw, grow: int) -> Args:
         count = heads if across_heads else heads + grow
@@ -33,24 +36,31 @@ def _case(
         table = (batch, tokens + grow, count) if own_tables else (1, tokens + grow, 1)
         angles = draw(*table, pairs, scale=3, dtype=torch.float32)
         cos, sin = (angles.cos().to(table_dtype), angles.sin().to(table_dtype)) if pairs else (None, None)
-        return x, weight, cos, sin, 1e-6, across_heads, interleaved
+        return x, weight, cos, sin, 1e-6, across_heads, interleaved, norm
 
     return build
 
 
 def _constants(
-    x: Tensor, weight: Tensor | None, cos: Tensor | None, sin: Any, eps: float, across_heads: bool, interleaved: bool
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor | None,
+    sin: Any,
+    eps: float,
+    across_heads: bool,
+    interleaved: bool,
+    norm: str,
 ) -> tuple[Hashable, ...]:
     _, _, heads, head_dim = x.shape
     rotation = None if cos is None else (cos.shape[-1], cos.dtype, interleaved)
-    return head_dim, across_heads and heads, dtype_of(weight), rotation, is_aligned(x, stride_unit(head_dim))
+    return head_dim, across_heads and heads, norm, dtype_of(weight), rotation, is_aligned(x, stride_unit(head_dim))
 
 
 def _describe(
-    x: Tensor, weight: Any, cos: Tensor | None, sin: Any, eps: float, across_heads: bool, interleaved: bool
+    x: Tensor, weight: Any, cos: Tensor | None, sin: Any, eps: float, across_heads: bool, interleaved: bool, norm: str
 ) -> str:
     heads = f"{x.shape[2]} heads of {x.shape[3]} together" if across_heads else f"heads of {x.shape[3]}"
-    return f"{heads}, {'no' if cos is None else 'interleaved' if interleaved else 'half-split'} RoPE"
+    return f"{heads}, {'no' if cos is None else 'interleaved' if interleaved else 'half-split'} RoPE" + NORMS[norm]
 
 
 def _shrink(share: float, x: Tensor, weight: Tensor | None, cos: Tensor | None, sin: Tensor | None, *rest: Any) -> Args:
@@ -66,6 +76,8 @@ def _check(
     batch, tokens, heads, head_dim = x.shape
     width = head_dim * (heads if across_heads else 1)
     require(weight is None or weight.shape == (width,), op, "weight spans what is normalised", x=x, weight=weight)
+    fits = rest[1] == "rms" or rest[1] == ("none" if weight is None else "centred")
+    require(fits, op, "norm is 'rms', 'centred' with a weight, or 'none' without", x=x, weight=weight)
     if cos is not None or sin is not None:
         fits = (
             cos is not None and sin is not None and cos.ndim == 4 and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
@@ -98,6 +110,8 @@ RMS_NORM_ROPE = Op(
         "fp16 tables per head": _case(2, 3, 4, 16, 8, own_tables=True, table_dtype=torch.float16),
         "half-split, partial": _case(1, 5, 7, 64, 24, across_heads=False, interleaved=False),
         "interleaved, partial, no weight": _case(1, 5, 3, 80, 12, across_heads=False, weighted=False),
+        "1 + weight, partial": _case(2, 3, 3, 64, 8, across_heads=False, interleaved=False, norm="centred"),
+        "no norm": _case(2, 3, 3, 32, 16, across_heads=False, interleaved=False, weighted=False, norm="none"),
     },
     benchmarks={
         "Wan 1.3B": _case(1, 32_760, 12, 128, 64),
@@ -121,11 +135,13 @@ def rms_norm_rope_(
     eps: float = 1e-6,
     across_heads: bool = False,
     interleaved: bool = True,
+    norm: Literal["rms", "centred", "none"] = "rms",
 ) -> Tensor:
     """Normalise x [batch, tokens, heads, head_dim] and rotate it, in place. x may be a strided view.
 
     `cos` and `sin` are [batch or 1, tokens, heads or 1, pairs]; columns past 2 × pairs are not rotated.
-    `weight` is [heads × head_dim] for a norm across heads, else [head_dim].
+    `weight` is [heads × head_dim] for a norm across heads, else [head_dim]. A "centred" norm multiplies by
+    1 + weight, and "none" only rotates.
     """
-    _call(x, weight, cos, sin, eps, across_heads, interleaved)
+    _call(x, weight, cos, sin, eps, across_heads, interleaved, norm)
     return x

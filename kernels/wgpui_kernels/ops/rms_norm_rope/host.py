@@ -40,6 +40,7 @@ def prepare(
     eps: float,
     across_heads: bool,
     interleaved: bool,
+    norm: str,
 ) -> tuple[None, list[Launch]]:
     batch, tokens, heads, head_dim = x.shape
     unit, pairs, table_strides = stride_unit(head_dim), 0, [0, 0, 0]
@@ -53,6 +54,7 @@ def prepare(
         "PAIRS": pairs,
         "UNIT": unit,
         "ACROSS_HEADS": int(across_heads),
+        "NORM": norm,
         "HALF_SPLIT": int(half_split),
         "HEADS": power_of_two(heads),
         "BLOCK": block,

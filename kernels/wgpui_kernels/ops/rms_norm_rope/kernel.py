@@ -14,6 +14,14 @@ def _load(
 
 
 @triton.jit
+def _gain(
+    rows: tl.tensor, live: tl.tensor, START: tl.constexpr, STOP: tl.constexpr, BLOCK: tl.constexpr, NORM: tl.constexpr
+) -> tl.tensor:
+    weight = _load(rows, live, START, STOP, BLOCK, 0.0)
+    return 1.0 + weight if NORM == "centred" else weight
+
+
+@triton.jit
 def _store(rows: tl.tensor, live: tl.tensor, START: tl.constexpr, STOP: tl.constexpr, values: tl.tensor) -> None:
     column = START + tl.arange(0, values.shape[1])[None, :]
     tl.store(rows[:, None] + column, values.to(rows.dtype.element_ty), live[:, None] & (column < STOP))
@@ -38,6 +46,7 @@ def rms_norm_rope(
     PAIRS: tl.constexpr,
     UNIT: tl.constexpr,
     ACROSS_HEADS: tl.constexpr,
+    NORM: tl.constexpr,
     HALF_SPLIT: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -67,7 +76,9 @@ def rms_norm_rope(
     if REST < HEAD_DIM:
         rest = _load(rows, live, REST, HEAD_DIM, BLOCK, 0.0)
         squares += tl.sum(rest * rest, 1)
-    if ACROSS_HEADS:
+    if NORM == "none":
+        factor = 1.0
+    elif ACROSS_HEADS:
         factor = tl.rsqrt(tl.sum(squares, 0) / (heads * HEAD_DIM) + eps)
     else:
         factor = tl.rsqrt(squares / HEAD_DIM + eps)[:, None]
@@ -82,14 +93,14 @@ def rms_norm_rope(
     if HALF_SPLIT:
         first, second = first * factor, second * factor
         if weight_ptr is not None:
-            first *= _load(weights, live, 0, PAIRS, PAIR_BLOCK, 0.0)
-            second *= _load(weights, live, PAIRS, REST, PAIR_BLOCK, 0.0)
+            first *= _gain(weights, live, 0, PAIRS, PAIR_BLOCK, NORM)
+            second *= _gain(weights, live, PAIRS, REST, PAIR_BLOCK, NORM)
         _store(rows, live, 0, PAIRS, first * cos - second * sin)
         _store(rows, live, PAIRS, REST, first * sin + second * cos)
     if REST < HEAD_DIM:
         rest *= factor
         if weight_ptr is not None:
-            rest *= _load(weights, live, REST, HEAD_DIM, BLOCK, 0.0)
+            rest *= _gain(weights, live, REST, HEAD_DIM, BLOCK, NORM)
         if PAIRS > 0 and not HALF_SPLIT:
             even, odd = tl.split(tl.reshape(rest, (HEADS, PAIR_BLOCK, 2)))
             rest = tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), (HEADS, BLOCK))

@@ -5,7 +5,11 @@ from torch import Tensor
 from wgpui_kernels.ops.layout import at_least_fp32, dense
 
 
-def _normalise(x: Tensor, weight: Tensor | None, eps: float, across_heads: bool) -> Tensor:
+def _normalise(x: Tensor, weight: Tensor | None, eps: float, across_heads: bool, norm: str) -> Tensor:
+    if norm == "none":
+        return x.clone()
+    if norm == "centred" and weight is not None:  # 16 bits would round the sum
+        return _normalise(at_least_fp32(x), 1 + at_least_fp32(weight), eps, across_heads, "rms").to(x.dtype)
     rows = x.flatten(2) if across_heads else x
     return F.rms_norm(rows, rows.shape[-1:], None if weight is None else weight.to(x.dtype), eps).view(x.shape)
 
@@ -24,8 +28,9 @@ def reference(
     eps: float,
     across_heads: bool,
     interleaved: bool,
+    norm: str,
 ) -> None:
-    normed = _normalise(x, weight, eps, across_heads)
+    normed = _normalise(x, weight, eps, across_heads, norm)
     x.copy_(normed)
     if cos is not None and sin is not None:
         first, second = _pairs(normed, cos.shape[-1], interleaved)
@@ -42,15 +47,16 @@ def native(
     eps: float,
     across_heads: bool,
     interleaved: bool,
+    norm: str,
 ) -> None:
-    if x.dtype == torch.float32:  # nothing is rounded on the way, so no step needs a copy
+    if x.dtype == torch.float32 and norm == "rms":  # nothing is rounded on the way, so no step needs a copy
         axes = (2, 3) if across_heads else (3,)
         width = x.shape[3] * (x.shape[2] if across_heads else 1)
         normed = x.mul_(torch.linalg.vector_norm(x, dim=axes, keepdim=True).square_().div_(width).add_(eps).rsqrt_())
         if weight is not None:
             x.mul_(weight.view(-1, x.shape[3]))
     else:
-        normed = _normalise(x, weight, eps, across_heads)
+        normed = _normalise(x, weight, eps, across_heads, norm)
     count = 0 if cos is None else cos.shape[-1]
     if normed is not x and 2 * count < x.shape[-1]:
         x[..., 2 * count :] = normed[..., 2 * count :]
