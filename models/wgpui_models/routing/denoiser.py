@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,48 +12,21 @@ from diffusers.models.embeddings import PixArtAlphaTextProjection, TimestepEmbed
 from diffusers.models.normalization import FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
 
-from wgpui_kernels.ops.attention import attention
 from wgpui_kernels.ops.linear import linear, linear_by_weight
 from wgpui_kernels.ops.modulated_norm import gated_add_norm, modulated_norm
 from wgpui_kernels.ops.rms_norm_rope import rms_norm_rope_
+from wgpui_models.routing import splitting
 from wgpui_models.routing.binding import Forward, RoutedProcessor, Routes, Unknown, expect, routed, stock_forward
-
-Core = Callable[[Tensor, Tensor, Tensor], Tensor]  # attention itself: q, k and v are [batch, tokens, heads, head_dim]
-
-
-class Rope(NamedTuple):
-    cos: Tensor  # [batch or 1, tokens, heads or 1, pairs]
-    sin: Tensor
-    interleaved: bool = True
-
-
-class Projection(NamedTuple):
-    layer: nn.Module
-    norm: nn.Module | None = None  # an RMSNorm, across heads or of one head
-    outputs: slice | None = None  # its part of a fused layer
-
-
-class Context(NamedTuple):
-    """Tokens to attend to."""
-
-    tokens: Tensor
-    key: Projection
-    value: Projection
-    rope: Rope | None = None
-    key_mask: Tensor | None = None
-    core: Core | None = None  # takes the place of the attention op, and of `key_mask`
+from wgpui_models.routing.projections import Context, Projection, Rope, gated_, opened
 
 
 def _project(x: Tensor, projection: Projection, head_dim: int, rope: Rope | None = None) -> Tensor:
     heads = linear(x, projection.layer, outputs=projection.outputs).unflatten(-1, (-1, head_dim))
-    return heads if projection.norm is None else projection.norm(heads, heads_in_place=True, rope=rope)
+    return projection.normalise_(heads, rope)
 
 
 def merge_heads(attended: Tensor, out: nn.Module, x: Tensor, gates: nn.Module | None) -> Tensor:
-    """`gates` gives from x a logit per head, whose sigmoid, doubled, scales that head of `attended` in place."""
-    if gates is not None:
-        attended.mul_(linear(x, gates).sigmoid_().mul_(2).unsqueeze(-1))
-    return linear(attended.flatten(2), out)
+    return linear(gated_(attended, x, gates).flatten(2), out)
 
 
 def attend(
@@ -66,12 +39,13 @@ def attend(
     gates: nn.Module | None = None,
 ) -> Tensor:
     """Project, normalise, rotate, attend and project back. Each context has a softmax of its own, and they add up."""
+    if splitting.current and splitting.splits_heads(x, contexts):
+        return splitting.attend_by_groups(x, query, contexts, out, head_dim, rope, gates)
     q = _project(x, query, head_dim, rope)
 
     def attend_to(context: Context) -> Tensor:
-        k = _project(context.tokens, context.key, head_dim, context.rope).expand(len(q), -1, -1, -1)
-        v = _project(context.tokens, context.value, head_dim).expand(len(q), -1, -1, -1)
-        return attention(q, k, v, key_mask=context.key_mask) if context.core is None else context.core(q, k, v)
+        k = _project(context.tokens, context.key, head_dim, context.rope)
+        return context.attend(q, k, _project(context.tokens, context.value, head_dim))
 
     attended = attend_to(contexts[0])
     for context in contexts[1:]:
@@ -79,13 +53,25 @@ def attend(
     return merge_heads(attended, out, x, gates)
 
 
-def feed_forward(x: Tensor, first: nn.Module, activation: Forward | None, second: nn.Module) -> Tensor:
-    """GELU fuses with the first layer: `activation` None for its tanh form, `F.gelu`, or an `nn.GELU`."""
+def feed_forward(
+    x: Tensor, first: nn.Module, activation: Forward | None, second: nn.Module, consumed: bool = False
+) -> Tensor:
+    """GELU fuses with the first layer: `activation` None for its tanh form, `F.gelu`, or an `nn.GELU`.
+
+    With `consumed`, a split may overwrite x.
+    """
     if type(activation) is nn.GELU:
         activation = None if activation.approximate == "tanh" else F.gelu
-    if activation is None or activation is F.gelu:
-        return linear(linear(x, first, gelu="tanh" if activation is None else "erf"), second)
-    return linear(activation(linear(x, first)), second)
+    gelu: Any = "tanh" if activation is None else "erf" if activation is F.gelu else ""
+    activate: Any = _unchanged if gelu else activation
+    if splitting.current and splitting.is_long(x):
+        widen, narrow = opened(first, x, gelu=gelu), opened(second, x)
+        return splitting.by_chunks(x, lambda chunk: narrow(activate(widen(x[:, chunk]))), consumed)
+    return linear(activate(linear(x, first, gelu=gelu)), second)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 @routed
@@ -93,7 +79,7 @@ def _feed_forward(self: FeedForward, hidden_states: Tensor) -> Tensor:
     gelu, dropout, second, *rest = self.net
     if type(gelu) is not GELU or rest or (self.training and dropout.p):
         return stock_forward(self, hidden_states)
-    return feed_forward(hidden_states, gelu.proj, None if gelu.approximate == "tanh" else F.gelu, second)
+    return feed_forward(hidden_states, gelu.proj, None if gelu.approximate == "tanh" else F.gelu, second, consumed=True)
 
 
 @routed
@@ -110,6 +96,8 @@ def _timestep_embedding(self: TimestepEmbedding, sample: Tensor, condition: Tens
 
 def _normalise(x: Tensor, add: tuple[Tensor, Tensor | None] | None = None, **options: Any) -> Any:
     """With `add`, a (y, gate), returns the gated sum and its norm. `options` are the op's: scale, shift and rows."""
+    if splitting.current and splitting.splits_stream(x, options.get("rows"), options.get("scale"), add and add[1]):
+        return splitting.through_stream_(modulated_norm if add is None else gated_add_norm, x, add, **options)
     if add is not None:
         return gated_add_norm(x, *add, **options)
     if x.ndim == 3:
@@ -124,14 +112,23 @@ def _layer_norm(self: nn.LayerNorm, inputs: Tensor, **options: Any) -> Any:
     return _normalise(inputs, weight=self.weight, bias=self.bias, eps=self.eps, **options)
 
 
-def _normalise_heads_(x: Tensor, weight: Tensor | None, eps: float, width: int, rope: Rope | None = None) -> Tensor:
+def _normalise_heads_(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    width: int,
+    rope: Rope | None = None,
+    share: splitting.Share | None = None,
+) -> Tensor:
+    if share is not None:
+        return share.normalise_(x, weight, eps, rope)
     cos, sin, interleaved = rope or (None, None, True)
     return rms_norm_rope_(x, weight, cos, sin, eps=eps, across_heads=width != x.shape[-1], interleaved=interleaved)
 
 
 @routed
 def _rms_norm(self: nn.RMSNorm, x: Tensor, *, heads_in_place: bool = False, **options: Any) -> Any:
-    """With `heads_in_place`, x is queries or keys and the one option is `rope`."""
+    """With `heads_in_place`, x is queries or keys and the options are `rope` and `share`."""
     eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps  # PyTorch's choice for 16 bits too
     if heads_in_place:
         return _normalise_heads_(x, self.weight, eps, self.normalized_shape[0], **options)

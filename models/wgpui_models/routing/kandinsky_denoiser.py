@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from wgpui_models.routing.backends import attention_for
 from wgpui_models.routing.binding import RoutedProcessor, Routes, routed, runs_stock, stock_forward
-from wgpui_models.routing.denoiser import Context, Core, Projection, Rope, attend, denoiser_routes, feed_forward
+from wgpui_models.routing.denoiser import attend, denoiser_routes, feed_forward
+from wgpui_models.routing.projections import Context, Core, Projection, Rope
 from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream
 
@@ -84,7 +85,7 @@ class RoutedKandinsky6AttnProcessor(RoutedProcessor, six.Kandinsky6AttnProcessor
 
 @routed
 def _feed_forward(self: five.Kandinsky5FeedForward, x: Tensor) -> Tensor:
-    return feed_forward(x, self.in_layer, self.activation, self.out_layer)
+    return feed_forward(x, self.in_layer, self.activation, self.out_layer, consumed=True)
 
 
 def _sublayer(stream: ResidualStream, norm: nn.Module, layer: nn.Module, tables: Tables, **options: Any) -> Tensor:

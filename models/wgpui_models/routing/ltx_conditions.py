@@ -10,7 +10,7 @@ from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 
 from wgpui_models.routing.binding import RoutedProcessor, is_routed
-from wgpui_models.routing.denoiser import Rope
+from wgpui_models.routing.projections import Rope
 from wgpui_models.routing.stream import can_read, distinct_timesteps
 
 Tables = Rope | tuple[Tensor, Tensor] | None

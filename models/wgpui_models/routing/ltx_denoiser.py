@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from wgpui_kernels.ops.linear import linear
 from wgpui_models.routing.backends import attention_for
 from wgpui_models.routing.binding import RoutedProcessor, Routes, routed, runs_stock
-from wgpui_models.routing.denoiser import Context, Projection, attend, denoiser_routes
+from wgpui_models.routing.denoiser import attend, denoiser_routes
 from wgpui_models.routing.ltx_conditions import (
     Tables,
     Timed,
@@ -25,6 +25,7 @@ from wgpui_models.routing.ltx_conditions import (
     modulation,
     unpacked,
 )
+from wgpui_models.routing.projections import Context, Projection
 from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream
 
@@ -54,7 +55,8 @@ def ltx_attention(
         key_rope = compact_rope(key_tables, attn.heads, x.dtype)
     key, value = Projection(attn.to_k, attn.norm_k), Projection(attn.to_v)
     tokens = x if tokens is None else tokens
-    context = Context(tokens, key, value, key_rope, core=core if attended_share is None else perturbed)
+    chosen, per_head = core if attended_share is None else perturbed, mask is not None and mask.shape[1] > 1
+    context = Context(tokens, key, value, key_rope, core=chosen, needs_all_heads=per_head)
     gates = getattr(attn, "to_gate_logits", None)
     return attend(x, Projection(attn.to_q, attn.norm_q), [context], attn.to_out[0], attn.head_dim, rope, gates)
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from wgpui_kernels.ops.modulated_norm import gated_add
+from wgpui_models.routing import splitting
 
 
 class ResidualStream:
     """Tokens on their way through a block. An add waits for the norm after it, so that the two are one pass.
 
-    Gates, scales, shifts and `rows` are as `modulated_norm` takes them. The tokens given are never written to.
+    Gates, scales, shifts and `rows` are as `modulated_norm` takes them. Only a split writes to the tokens.
     """
 
     def __init__(self, tokens: Tensor, rows: Tensor | None = None) -> None:
@@ -25,7 +26,11 @@ class ResidualStream:
 
     def tokens(self) -> Tensor:
         if len(self._terms) > 1:
-            self._terms[:] = [gated_add(*self._terms, rows=self._rows)]
+            tokens, update, gate = self._terms
+            if splitting.current and splitting.splits_stream(tokens, self._rows, gate):
+                self._terms[:] = [splitting.through_stream_(gated_add, tokens, (update, gate), self._rows)]
+            else:
+                self._terms[:] = [gated_add(tokens, update, gate, rows=self._rows)]
         return self._terms[0]
 
     def normed(self, norm: nn.Module, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:

@@ -19,7 +19,8 @@ from wgpui_kernels.ops.linear import linear
 from wgpui_models.routing.backends import users_choice
 from wgpui_models.routing.binding import RoutedProcessor, Routes, is_routed, routed, runs_stock
 from wgpui_models.routing.convolution import unpadded_convolution
-from wgpui_models.routing.denoiser import Context, Projection, Rope, attend, denoiser_routes
+from wgpui_models.routing.denoiser import attend, denoiser_routes
+from wgpui_models.routing.projections import Context, Projection, Rope
 from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream, distinct_timesteps
 

@@ -1,0 +1,100 @@
+"""How a job is fitted into the GPU's memory. Imports no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+from wgpui_models import fields
+
+Role = Literal["encoder", "denoiser", "vae"]  # with the VAE go the upsampler, other decoders and the vocoder
+GIB = 2**30
+LEAST_VRAM, MOST_VRAM = 0.5, 4096
+TILES = (512, 256)  # sides in pixels
+
+
+class Placement(StrEnum):
+    """On a GPU, each placement needs less VRAM than the one before."""
+
+    CPU = "on the CPU"
+    GPU = "all on the GPU"
+    STREAM_ENCODERS = "denoiser and VAE on the GPU, encoders streamed"
+    TAKE_TURNS = "one model on the GPU at a time"
+    STREAM_BLOCKS = "denoiser streamed by block"
+
+    def leaner(self) -> "Placement | None":
+        order = list(Placement)
+        return None if self in (Placement.CPU, order[-1]) else order[order.index(self) + 1]
+
+    def keeps_on_device(self, role: Role) -> bool:
+        return self in (Placement.CPU, Placement.GPU) or (self is Placement.STREAM_ENCODERS and role != "encoder")
+
+
+class Split(NamedTuple):
+    chunks: int  # of tokens, in a feed-forward
+    head_groups: int = 1
+    shortest_chunk: int = 1024  # tokens; a shorter product leaves the GPU idle
+
+
+SPLITS = (None, Split(4), Split(8, 2), Split(8, 4), Split(16, 8), Split(32, 20))  # each leaner, and slower
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: Placement
+    resident_blocks: int = 0  # of a denoiser that is streamed by block
+    split: Split | None = None
+    tile: int | None = None  # the side of the decode's tiles
+    encodes_in_tiles: bool = False  # the start image or the track
+    blocks: int = field(default=0, compare=False)
+    peaks: Mapping[str, int] = field(default_factory=dict, compare=False)  # expected bytes by stage, weights included
+    budget: int | None = field(default=None, compare=False)
+
+    @property
+    def peak(self) -> int | None:
+        return max(self.peaks.values(), default=None)
+
+    def __str__(self) -> str:
+        parts = [str(self.placement)]
+        if self.resident_blocks:
+            parts = [f"{self.resident_blocks} of {self.blocks} blocks on the GPU and the rest streamed"]
+        if self.split and self.split.head_groups > 1:
+            parts.append(f"attention in up to {self.split.head_groups} groups of heads")
+        if self.split:
+            parts.append(f"feed-forwards in up to {self.split.chunks} chunks")
+        if self.encodes_in_tiles:
+            parts.append("encoded in tiles")
+        if self.tile:
+            parts.append("decoded in tiles")
+        return ", ".join(parts)
+
+    def leaner(self, stage: str) -> "Plan | None":
+        """The next plan to try when this stage has run out of memory. Tiles change the result, so they come last."""
+        plan, placement = replace(self, peaks={}), self.placement.leaner()
+        if placement not in (None, Placement.STREAM_BLOCKS):
+            return replace(plan, placement=placement)
+        if stage == "decode":
+            return next((replace(plan, tile=side) for side in TILES if not self.tile or side < self.tile), None)
+        if stage in ("image", "track") and not self.encodes_in_tiles:
+            return replace(plan, encodes_in_tiles=True)
+        if stage in ("text", "sound", "upsample") or self.placement is Placement.CPU:
+            return None
+        split = SPLITS[min(SPLITS.index(self.split) + 1, len(SPLITS) - 1)]
+        if placement and not self.split:
+            return replace(plan, split=split)
+        kept = (self.blocks if placement else self.resident_blocks) // 2
+        plan = replace(plan, placement=Placement.STREAM_BLOCKS, resident_blocks=kept, split=split)
+        return None if plan == self else plan
+
+
+def checked_vram(value: Any) -> float | None:
+    """A budget in GB as the user typed it, or None for what is free."""
+    if isinstance(value, str):
+        typed = value.strip().lower().removesuffix("b").removesuffix("i").removesuffix("g").strip()
+        if value.strip().lower() in ("", "auto"):
+            return None
+        try:
+            value = float(typed.replace(",", "."))
+        except ValueError:
+            value = value[:40]
+    return None if value is None else float(fields.number("The VRAM budget, in GB,", value, LEAST_VRAM, MOST_VRAM))

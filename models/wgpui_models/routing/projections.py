@@ -1,0 +1,93 @@
+"""What attention is made of, and linear layers opened up to be applied in parts."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from wgpui_kernels.ops.attention import attention
+from wgpui_kernels.ops.linear import is_bare, linear, linear_by_weight, row_map_by_weight, weights_at_hand
+from wgpui_kernels.ops.linear.torch_impl import gelu_
+
+Core = Callable[[Tensor, Tensor, Tensor], Tensor]  # attention itself: q, k and v are [batch, tokens, heads, head_dim]
+LORA = "peft.tuners.lora.layer", "Linear"  # by name: a model without one needs no peft
+
+
+class Rope(NamedTuple):
+    cos: Tensor  # [batch or 1, tokens, heads or 1, pairs]
+    sin: Tensor
+    interleaved: bool = True
+
+    def part(self, tokens: slice = slice(None), heads: slice = slice(None)) -> "Rope":
+        index = slice(None), tokens, heads if self.cos.shape[2] > 1 else slice(None)
+        return Rope(self.cos[index], self.sin[index], self.interleaved)
+
+
+class Projection(NamedTuple):
+    layer: nn.Module
+    norm: nn.Module | None = None  # an RMSNorm, across heads or of one head
+    outputs: slice | None = None  # its part of a fused layer
+
+    def normalise_(self, heads: Tensor, rope: Rope | None, **options: Any) -> Tensor:
+        return heads if self.norm is None else self.norm(heads, heads_in_place=True, rope=rope, **options)
+
+
+class Context(NamedTuple):
+    """Tokens to attend to."""
+
+    tokens: Tensor
+    key: Projection
+    value: Projection
+    rope: Rope | None = None
+    key_mask: Tensor | None = None
+    core: Core | None = None  # takes the place of the attention op, and of `key_mask`
+    needs_all_heads: bool = False  # the core has a mask for each
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = k.expand(len(q), -1, -1, -1), v.expand(len(q), -1, -1, -1)
+        return attention(q, k, v, key_mask=self.key_mask) if self.core is None else self.core(q, k, v)
+
+
+def gated_(attended: Tensor, x: Tensor, gates: nn.Module | None) -> Tensor:
+    """`gates` gives from x a logit per head, whose sigmoid, doubled, scales that head of `attended`."""
+    return attended if gates is None else attended.mul_(linear(x, gates).sigmoid_().mul_(2).unsqueeze(-1))
+
+
+def _without_lora(layer: Any, x: Tensor) -> tuple[nn.Module, list[tuple[nn.Module, Tensor, float]]]:
+    """The layer beneath plain LoRAs, and each one's down projection, up weight and scale. Any other stays wrapped."""
+    is_lora = (type(layer).__module__, type(layer).__name__) == LORA
+    if not (is_lora and is_bare(layer)) or layer.merged or layer.disable_adapters:
+        return layer, []
+    adapters = []
+    for name in (name for name in layer.active_adapters if name in layer.lora_A):
+        up, dropout = weights_at_hand(layer.lora_B[name], x), layer.lora_dropout[name]
+        drops = dropout.training and isinstance(dropout, nn.Dropout)
+        if up is None or up[1] is not None or name in layer.lora_variant or drops:
+            return layer, []
+        adapters.append((layer.lora_A[name], up[0], layer.scaling[name]))
+    return layer.base_layer, adapters
+
+
+def opened(
+    layer: nn.Module, like: Tensor, outputs: slice | None = None, gelu: Any = "", head_dim: int = 0
+) -> Callable[[Tensor], Tensor]:
+    """`linear` for many inputs: a quantised weight is widened once, and only the rows in `outputs` are worked out.
+
+    With `head_dim`, they are whole heads, whose number compiles nothing.
+    """
+    base, adapters = _without_lora(layer, like)
+    weights = weights_at_hand(base, like, outputs)
+    if weights is None:
+        return lambda x: linear(x, layer, gelu=gelu, outputs=outputs)
+
+    def apply(x: Tensor) -> Tensor:
+        if head_dim:
+            out = row_map_by_weight(x, *weights, 0, 1, head_dim).flatten(-2)
+        else:
+            out = linear_by_weight(x, *weights, "" if adapters else gelu)
+        for down, up, scale in adapters:
+            narrow = linear(x, down).flatten(0, -2)
+            out.view(len(narrow), -1).addmm_(narrow, (up if outputs is None else up[outputs]).T, alpha=scale)
+        return gelu_(out, gelu) if adapters else out
+
+    return apply
