@@ -3,8 +3,9 @@
 import io
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from wgpui_models import folders, hub
 from wgpui_models.errors import Cancelled, Refusal
 from wgpui_models.spec import ModelSpec
 
+Progress = Callable[[str, int, int], None]
 ABANDONED_AFTER_S = 120
 
 
@@ -45,30 +47,63 @@ def is_downloaded(spec: ModelSpec) -> bool:
     if spec.repo is None:
         return True
     try:
-        return hub.cached_folder(spec.repo) is not None and bool(folders.check_parts(locate(spec)))
+        folders.check_parts(locate(spec), spec.files)
     except Refusal:
         return False
+    return hub.cached_folder(spec.repo) is not None
 
 
 def download_size(spec: ModelSpec) -> int:
     """The bytes still to fetch. Asks the hub, unless there are none."""
     if is_downloaded(spec):
         return 0
-    return sum(size for listing in _listings(spec) for size in _missing(spec, listing).values())
+    return sum(missing_bytes(listing, hub.needed_files(listing, spec)) for listing in _listings(spec))
 
 
 def download(
     spec: ModelSpec,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
     cancelled: Callable[[], bool] | None = None,
 ) -> None:
     """Fetch the files that are missing, calling `progress("download", bytes done, bytes in all)`."""
     if spec.repo is None or is_downloaded(spec):
         return
     listings = _listings(spec)
-    missing = {listing.repo: _missing(spec, listing) for listing in listings}
-    total = sum(size for listing in listings for size in hub.needed_files(listing, spec).values())
-    done = total - sum(size for files in missing.values() for size in files.values())
+
+    def check_configs() -> None:
+        found = folders.Pipeline(hub.fetch_configs(listings[0]))
+        found.configs(part for part in spec.parts if part not in spec.borrowed and not _is_absent(spec, part, found))
+
+    wanted = [(listing, list(hub.needed_files(listing, spec))) for listing in listings]
+    _fetch(spec.title, wanted, progress, cancelled, check_configs)
+    folders.check_parts(locate(spec), spec.files)
+
+
+def fetch_files(
+    title: str,
+    listing: hub.Listing,
+    names: Iterable[str],
+    progress: Progress | None = None,
+    cancelled: Callable[[], bool] | None = None,
+) -> None:
+    """As `download`, for some files of any repository."""
+    _fetch(title, [(listing, list(names))], progress, cancelled)
+
+
+def missing_bytes(listing: hub.Listing, names: Iterable[str]) -> int:
+    return sum(listing.sizes[name] for name in _missing(listing, names))
+
+
+def _fetch(
+    title: str,
+    wanted: list[tuple[hub.Listing, list[str]]],
+    progress: Progress | None,
+    cancelled: Callable[[], bool] | None,
+    before_weights: Callable[[], None] = lambda: None,
+) -> None:
+    missing = {listing.repo: _missing(listing, names) for listing, names in wanted}
+    total = sum(listing.sizes[name] for listing, names in wanted for name in names)
+    done = total - sum(missing_bytes(listing, names) for listing, names in wanted)
 
     def report(of_this_file: int) -> None:
         if cancelled and cancelled():
@@ -84,21 +119,25 @@ def download(
             self.n += n or 0
             report(int(self.n))
 
-    with hub.explained(spec.repo), _without_xet():
-        for repo in missing:
-            _clear_partial_files(repo)
-        _check_space(spec, total - done)
+    with hub.explained(wanted[0][0].repo), _without_xet():
+        for listing, _ in wanted:
+            _clear_partial_files(listing.repo)
+        _check_space(title, total - done)
         report(0)
-        found = folders.Pipeline(hub.fetch_configs(listings[0]))
-        found.configs(part for part in spec.parts if part not in spec.borrowed and not _is_absent(spec, part, found))
-        for repo, files in missing.items():
-            with hub.explained(repo):
-                revision = found.folder.name if repo == spec.repo else None
-                for name, size in files.items():
-                    huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=Reporter)
-                    done += size
+        before_weights()
+        for listing, names in wanted:
+            with hub.explained(listing.repo):
+                commit = _point_at_newest(listing.repo, min(names, key=listing.sizes.__getitem__))
+                for name in missing[listing.repo]:
+                    huggingface_hub.hf_hub_download(listing.repo, name, revision=commit, tqdm_class=Reporter)
+                    done += listing.sizes[name]
                     report(0)
-    folders.check_parts(locate(spec))
+
+
+def _point_at_newest(repo: str, small_file: str) -> str:
+    """Only a file that is asked for by its branch moves the cache's branch. Gives the commit."""
+    path = Path(huggingface_hub.hf_hub_download(repo, small_file))
+    return path.parents[small_file.count("/")].name
 
 
 @contextmanager
@@ -117,28 +156,25 @@ def _listings(spec: ModelSpec) -> list[hub.Listing]:
     return [hub.listing(repo) for repo in repos if repo]
 
 
-def _missing(spec: ModelSpec, listing: hub.Listing) -> dict[str, int]:
-    return {
-        name: size
-        for name, size in hub.needed_files(listing, spec).items()
-        if not isinstance(huggingface_hub.try_to_load_from_cache(listing.repo, name, revision=listing.commit), str)
-    }
+def _missing(listing: hub.Listing, names: Iterable[str]) -> list[str]:
+    cached = partial(huggingface_hub.try_to_load_from_cache, listing.repo, revision=listing.commit)
+    return [name for name in names if not isinstance(cached(name), str)]
 
 
 def _clear_partial_files(repo: str) -> None:
     """A killed download leaves gigabytes under a random name that nothing reads again. A live one keeps writing."""
     blobs = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model") / "blobs"
-    for partial in blobs.glob("*.*.incomplete"):
-        if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_S:
-            partial.unlink(missing_ok=True)
+    for file in blobs.glob("*.*.incomplete"):
+        if time.time() - file.stat().st_mtime > ABANDONED_AFTER_S:
+            file.unlink(missing_ok=True)
 
 
-def _check_space(spec: ModelSpec, needed: int) -> None:
+def _check_space(title: str, needed: int) -> None:
     cache = Path(constants.HF_HUB_CACHE)
     cache.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(cache).free
     if needed > free:
         raise Refusal(
-            f"{spec.title} needs {needed / 1e9:.1f} GB more in {cache}, where {free / 1e9:.1f} GB is free. "
+            f"{title} needs {needed / 1e9:.1f} GB more in {cache}, where {free / 1e9:.1f} GB is free. "
             "Free some space, or set HF_HOME to a folder on a larger disk."
         )

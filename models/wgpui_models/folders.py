@@ -2,21 +2,20 @@
 
 import importlib.util
 import json
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from wgpui_models.errors import Refusal
+from wgpui_models.single_files.headers import read_header
 
 INDEX = "model_index.json"
 DIFFUSERS_HINT = "A diffusers repository's name often ends in -Diffusers."
 VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
 PICKLES = {".bin", ".ckpt", ".pt", ".pth"}
+WEIGHT_SUFFIXES = PICKLES | {".safetensors", ".sft", ".gguf"}
 MAX_CONFIG_BYTES = 16 * 2**20
 
 
@@ -25,6 +24,7 @@ class Weights:
     parameters: int
     file_bytes: int
     dtypes: frozenset[str]  # as safetensors names them: F32, BF16...
+    files: tuple[Path, ...]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -122,15 +122,20 @@ def read_config(part: str, path: Path) -> dict[str, Any]:
     return config
 
 
-def check(folder: Path, parts: Iterable[str]) -> dict[str, Weights]:
-    return check_parts({part: folder / part for part in parts})
+def check(folder: Path, parts: Iterable[str], supplied: Container[str] = ()) -> dict[str, Weights]:
+    return check_parts({part: folder / part for part in parts}, supplied)
 
 
-def check_parts(paths: Mapping[str, Path]) -> dict[str, Weights]:
-    """Refuse a part with a file missing or cut short. Gives the size of each that has weights."""
+def check_parts(paths: Mapping[str, Path], supplied: Container[str] = ()) -> dict[str, Weights]:
+    """Refuse a part with a file missing or cut short. Gives the size of each that has weights.
+
+    The `supplied` parts have their weights in single files, and need only their configuration here.
+    """
     weights = {}
     for part, path in paths.items():
         read_config(part, path)
+        if part in supplied:
+            continue
         if has_weights(part):
             weights[part] = _measure(_weight_files(path, weight_file(part)))
         elif "tokenizer" in part and not any((path / file).exists() for file in VOCABULARIES):
@@ -161,20 +166,7 @@ def _weight_files(part: Path, file_name: str) -> list[Path]:
 
 
 def _measure(files: list[Path]) -> Weights:
-    parameters, dtypes = 0, set()
-    for file in files:
-        if not file.exists():
-            raise Refusal(f"{file} is missing. Copy or download the model again.")
-        try:
-            with safe_open(file, framework="numpy") as tensors:
-                for tensor in map(tensors.get_slice, tensors.keys()):
-                    parameters += math.prod(tensor.get_shape())
-                    dtypes.add(tensor.get_dtype())
-        except OSError as error:
-            raise Refusal(f"{file} cannot be read: {error}") from None
-        except SafetensorError as error:
-            with file.open("rb") as stream:
-                if stream.read(23) == b"version https://git-lfs":
-                    raise Refusal(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` there.") from None
-            raise Refusal(f"{file} is cut short or damaged ({error}). Delete it and download it again.") from None
-    return Weights(parameters, sum(file.stat().st_size for file in files), frozenset(dtypes))
+    headers = [read_header(file) for file in files]
+    entries = [entry for header in headers for entry in header.entries.values()]
+    parameters, dtypes = sum(entry.elements for entry in entries), frozenset(entry.dtype for entry in entries)
+    return Weights(parameters, sum(header.file_bytes for header in headers), dtypes, tuple(files))

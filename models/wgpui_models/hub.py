@@ -92,14 +92,14 @@ def needed_files(files: Listing, spec: ModelSpec) -> dict[str, int]:
     needed = [
         source.path_of(name)
         for part, source in here.items()
-        for name in _files_of(files, part, source, part in spec.optional_parts)
+        for name in _files_of(files, part, source, part in spec.optional_parts, part not in spec.files)
     ]
     if files.repo == spec.repo and folders.INDEX in files.sizes:
         needed.append(folders.INDEX)
     return {name: files.sizes[name] for name in sorted(needed, key=lambda name: (name.endswith(".safetensors"), name))}
 
 
-def _files_of(files: Listing, part: str, source: Source, optional: bool) -> list[str]:
+def _files_of(files: Listing, part: str, source: Source, optional: bool, with_weights: bool) -> list[str]:
     """Repositories hold further copies of their weights: under the other library's name, as a variant such as
     model.fp16.safetensors, both whole and in shards, or in two sets of shards."""
     paths = [path for path in map(PurePosixPath, files.sizes) if path.parent == PurePosixPath(source.subfolder)]
@@ -107,6 +107,8 @@ def _files_of(files: Listing, part: str, source: Source, optional: bool) -> list
         raise Refusal(f"{files.repo} no longer has the {part} that wgpui expects there.")
     names, whole = {path.name for path in paths} - {folders.INDEX}, folders.weight_file(part)
     small = [name for name in names if name.endswith(SMALL_FILE_SUFFIXES) and ".safetensors" not in name]
+    if not with_weights:
+        return small
     shard_index = f"{whole}.index.json"
     if shard_index not in names:
         return [*small, *names & {whole}]

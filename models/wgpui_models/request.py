@@ -5,11 +5,13 @@ import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from wgpui_models import fields, music
+from wgpui_models import fields, loras, music, presets
 from wgpui_models.catalog import CATALOG, STARTER, resolve
 from wgpui_models.errors import Refusal
+from wgpui_models.loras import Lora
 from wgpui_models.spec import MAX_STEPS, SONG_FIELDS, TRACK_FIELDS, VIDEO_FIELDS, ModelSpec
 
 MAX_GUIDANCE = 50
@@ -42,6 +44,8 @@ class Request:
     strength: float | None = None  # of a cover, from 0 to 1
     repaint_start: float | None = None  # in seconds
     repaint_end: float | None = None
+    loras: list[Lora] = field(default_factory=list)
+    preset: str | None = None  # of `presets.PRESETS`, or "none"; None follows the LoRAs' names
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,10 @@ def settle(
     """
     spec = spec or resolve(request.model)
     notes: list[str] = []
-    options = _options(spec, request.options)
+    options, used_loras = _options(spec, request.options), loras.settled(spec, request.loras, notes)
+    active = (Path(lora["path"]) for lora in used_loras if lora["strength"] > 0)
+    preset = presets.chosen(spec, request.preset, active, notes)
+    spec = presets.under(spec, preset)
     spec, request = spec.under(options), _without_fixed(spec, request, notes)
     _check_image(spec, bool(request.image or image_size))
     _check_fields(spec, replace(request, track=request.track or ("given" if track_seconds else None)))
@@ -85,10 +92,13 @@ def settle(
         guidance=float(fields.number("Guidance", guidance, 0, MAX_GUIDANCE)),
         seed=secrets.randbelow(2**32) if random_seed else fields.whole("The seed", request.seed, 0, MAX_SEED),
         options=options,
+        loras=used_loras,
+        preset=preset,
         **shape,
     )
     if spec.words:
         notes += _vocabulary_notes(spec, settled)
+    notes += _expert_notes(spec)
     if spec.synthetic:
         notes.append(f"The weights are synthetic: timings and memory are real, and the {spec.medium} is noise.")
     return Settled(settled, notes)
@@ -199,6 +209,19 @@ def _frames(spec: ModelSpec, request: Request, notes: list[str]) -> int:
         rule = f"at least {least}" if request.frames < least else f"{multiple}n+1"
         notes.append(f"{request.frames:g} frames become {frames}: this model makes {rule} frames.")
     return frames
+
+
+def _expert_notes(spec: ModelSpec) -> list[str]:
+    """Keys and shapes don't tell A14B's experts from each other, or from Wan 2.1."""
+    notes = []
+    for part, noise in ("transformer", "high"), ("transformer_2", "low"):
+        if spec.family == "wan" and part in spec.files and (named := loras.expert_in_name(spec.files[part])):
+            says = f"By its name, {spec.files[part].name} is a {named}-noise expert of Wan 2.2"
+            if "transformer_2" not in spec.parts:
+                notes.append(f"{says}, which needs the other too. Give both files, high noise first.")
+            elif named != noise:
+                notes.append(f"{says}, but it is used for {noise} noise. Give the high-noise file first.")
+    return notes
 
 
 def _vocabulary_notes(spec: ModelSpec, request: Request) -> list[str]:

@@ -111,6 +111,8 @@ class ModelSpec:
     borrowed: Mapping[str, Source] = field(default_factory=dict)  # parts that another repository holds
     folder: Path | None = None
     synthetic: bool = False  # seeded random weights: real timings, meaningless pictures
+    files: Mapping[str, Path] = field(default_factory=dict)  # parts whose weights are in single files
+    fp8: bool = False  # the denoisers' weights are rounded to fp8 as they are loaded
     words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by kind, if it knows only a few
     architecture: Mapping[str, Config] = field(default_factory=dict)  # configuration of each component
     settings: Config = field(default_factory=dict)  # for the family; a value in model_index.json comes first

@@ -8,6 +8,7 @@ import accelerate
 import torch
 from torch import Tensor, nn
 
+from wgpui_models.quantised import Fp8Linear, kept_in_fp32
 from wgpui_models.spec import Config
 
 QUERY_NORMS, QUERY_SHARPNESS = {"norm_q", "query_norm"}, 2.5
@@ -19,7 +20,15 @@ def skeleton(model_class: Any, config: Config) -> nn.Module:
     with accelerate.init_empty_weights(include_buffers=False):
         if hasattr(model_class, "from_config"):
             return model_class.from_config(dict(config))
-        return model_class(model_class.config_class(**config))
+        model = model_class(model_class.config_class(**config))
+    return tie(model)
+
+
+def tie(model: Any) -> nn.Module:
+    """Make transformers' shared weights one again, after either was replaced."""
+    if hasattr(model, "tie_weights"):
+        model.tie_weights()
+    return model
 
 
 def fill(model: nn.Module, label: str, dtype: torch.dtype, device: torch.device, home: torch.device) -> nn.Module:
@@ -28,14 +37,19 @@ def fill(model: nn.Module, label: str, dtype: torch.dtype, device: torch.device,
     Weights are drawn on `device` one at a time and kept on `home`, so they don't depend on the placement.
     """
     generator = torch.Generator(device).manual_seed(zlib.crc32(label.encode()))
-    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    in_fp32 = kept_in_fp32(model, dtype)
     weights = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in list(model.named_parameters()):
         path = name.split(".")
+        layer = model.get_submodule(".".join(path[:-1]))
+        if isinstance(layer, Fp8Linear) and path[-1] != "bias":
+            if path[-1] == "weight":
+                layer.hold(_draw(path, torch.empty(parameter.shape, device=device), generator), home)
+            continue
         drawn = _draw(path, torch.empty(parameter.shape, device=device), generator)
         weights[name] = drawn.to(home, torch.float32 if in_fp32.intersection(path) else dtype)
     model.load_state_dict(weights, strict=False, assign=True)
-    return model.to(home).eval()
+    return tie(model).to(home).eval()
 
 
 def noise(seed: int, *shape: int) -> Tensor:

@@ -8,18 +8,31 @@ the rows are the published ones, less the keys that have the default of the diff
 import difflib
 import os
 import re
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from wgpui_models import folders, hub
-from wgpui_models.catalog import ace_step, kandinsky, ltx, ltx2, wan
+from wgpui_models import fields, folders, hub
+from wgpui_models.catalog import ace_step, files, kandinsky, ltx, ltx2, wan
+from wgpui_models.catalog.files import without_folders
 from wgpui_models.catalog.wan import STARTER
 from wgpui_models.errors import Refusal
+from wgpui_models.single_files.recognition import recognise
 from wgpui_models.spec import Defaults, ModelSpec, Option
 
-__all__ = ["CATALOG", "OPTIONS", "STARTER", "STARTERS", "SYNTHETIC", "Defaults", "ModelSpec", "resolve"]
+__all__ = [
+    "CATALOG",
+    "OPTIONS",
+    "STARTER",
+    "STARTERS",
+    "SYNTHETIC",
+    "Defaults",
+    "ModelSpec",
+    "resolve",
+    "without_folders",
+]
 
 SYNTHETIC = "synthetic:"
 MAX_NAME_LENGTH = 4096
@@ -33,14 +46,45 @@ OPTIONS: dict[str, Option] = {option.name: option for row in CATALOG.values() fo
 
 
 def resolve(model: str | os.PathLike[str]) -> ModelSpec:
-    """A catalog name, `synthetic:<catalog name>`, a diffusers folder or a hub id. Only the last may use the network."""
-    text = os.fspath(model).strip()
-    if len(text) > 1 and text[0] + text[-1] in ('""', "''", "“”", "‘’"):
-        text = text[1:-1].strip()
-    if not text:
-        raise Refusal(f"Name a model: {', '.join(CATALOG)}, a diffusers folder or a hub id.")
-    if len(text) > MAX_NAME_LENGTH or "\0" in text:
+    """A catalog name, `synthetic:<catalog name>`, a diffusers folder, a single file, a hub id, or any spec's name.
+
+    Only a hub id may use the network.
+    """
+    return with_files(os.fspath(model))
+
+
+def with_files(model: str, paths: Iterable[Path] = (), fp8: bool = False) -> ModelSpec:
+    """The model with these further single files, each as the parts that its keys show it to hold."""
+    if len(model) > MAX_NAME_LENGTH or "\0" in model:
         raise Refusal(f"A model's name or path has at most {MAX_NAME_LENGTH} characters, none of them NUL.")
+    text, named, named_fp8 = files.split(fields.unquoted(model))
+    if not text:
+        raise Refusal(f"Name a model: {', '.join(CATALOG)}, a diffusers folder, a single file or a hub id.")
+    own = _single_file(text)
+    supplied = named | files.assigned(map(recognise, dict.fromkeys([*own, *paths])))
+    base = _row_for(supplied) if own else _base(text, frozenset(supplied))
+    return files.combined(base, supplied, fp8 or named_fp8) if supplied or fp8 or named_fp8 else base
+
+
+def _single_file(text: str) -> list[Path]:
+    if text.lower() in CATALOG or text.lower().startswith(SYNTHETIC):
+        return []
+    path = fields.path("model", text)
+    if path.name == folders.INDEX or not os.path.isfile(path):  # noqa: PTH113 (Path's raises for a long name)
+        return []
+    if (path.parent.parent / folders.INDEX).exists():
+        raise Refusal(f"{path} is a single file of a diffusers pipeline. Did you mean {path.parent.parent}?")
+    return [path]
+
+
+def _row_for(supplied: Mapping[str, Path]) -> ModelSpec:
+    row = files.row_for(CATALOG.values(), supplied)
+    if "transformer_2" in row.parts and "transformer_2" not in supplied:
+        raise Refusal(f"{supplied['transformer']} is one expert of {row.title}. Give both files, high noise first.")
+    return row
+
+
+def _base(text: str, supplied: frozenset[str]) -> ModelSpec:
     if text.lower().startswith(SYNTHETIC):
         return _synthetic(_row(text[len(SYNTHETIC) :].strip()))
     if text.lower() in CATALOG:
@@ -48,13 +92,15 @@ def resolve(model: str | os.PathLike[str]) -> ModelSpec:
     try:
         path = Path(text).expanduser()
         if path.exists():
-            return _from_folder(path.resolve())
+            return _from_folder(path.resolve(), supplied)
     except (OSError, RuntimeError) as error:
         raise Refusal(f"{text} cannot be read: {error}") from None
-    if hub_id := HUB_ID.fullmatch(text):
+    if path.suffix.lower() not in folders.WEIGHT_SUFFIXES and (hub_id := HUB_ID.fullmatch(text)):
         known = [row for row in CATALOG.values() if row.repo and row.repo.lower() == hub_id[1].lower()]
         if known or not path.parent.is_dir():
-            return known[0] if known else _from_hub(hub_id[1])
+            return known[0] if known else _from_hub(hub_id[1], supplied)
+    if path.suffix.lower() in folders.WEIGHT_SUFFIXES:
+        raise Refusal(f"The file {path} does not exist.")
     if "/" in text or "\\" in text:
         raise Refusal(f"The folder {path} does not exist.")
     return _row(text)
@@ -101,13 +147,11 @@ def _describe(folder: Path, name: str) -> ModelSpec:
     return replace(spec, architecture=found.configs(spec.parts), repo=None, gated=False, borrowed={}, folder=None)
 
 
-def _size(folder: Path, spec: ModelSpec) -> int:
-    return sum(weights.file_bytes for weights in folders.check(folder, spec.parts).values())
+def _size(folder: Path, spec: ModelSpec, supplied: Container[str]) -> int:
+    return sum(weights.file_bytes for weights in folders.check(folder, spec.parts, supplied).values())
 
 
-def _from_folder(path: Path) -> ModelSpec:
-    if path.is_file() and path.name != folders.INDEX:
-        raise Refusal(f"{path} is a single file. Name a diffusers pipeline folder: the one that holds {folders.INDEX}.")
+def _from_folder(path: Path, supplied: Container[str]) -> ModelSpec:
     folder = path.parent if path.is_file() else path
     in_hub_cache = folder.parent.name == "snapshots"  # where a folder is named by its commit
     spec = _describe(folder, folder.parent.parent.name if in_hub_cache else folder.name)
@@ -117,18 +161,18 @@ def _from_folder(path: Path) -> ModelSpec:
         title=folder.name,
         description=f"The diffusers pipeline in {folder}, with the defaults of {spec.title}.",
         licence="that of its publisher",
-        size_bytes=_size(folder, spec),
+        size_bytes=_size(folder, spec, supplied),
         folder=folder,
     )
 
 
 @cache
-def _from_hub(repo: str) -> ModelSpec:
+def _from_hub(repo: str, supplied: frozenset[str]) -> ModelSpec:
     licence, spec = f"see the model card of {repo}", None
     if folder := hub.cached_folder(repo):
         with suppress(Refusal):
             described = _describe(folder, repo)
-            spec = replace(described, repo=repo, size_bytes=_size(folder, described))
+            spec = replace(described, repo=repo, size_bytes=_size(folder, described, supplied))
     if spec is None:
         listing = hub.listing(repo)
         spec = replace(_describe(hub.fetch_configs(listing), repo), repo=repo)

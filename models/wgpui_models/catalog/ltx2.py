@@ -8,6 +8,7 @@ from wgpui_models.folders import Pipeline
 from wgpui_models.spec import Choice, Config, Defaults, Limits, ModelSpec, Option, Source
 
 PARTS = (*ltx.PARTS, "connectors", "audio_vae", "vocoder")
+UNSHIFTED = {"use_dynamic_shifting": False, "shift": 1.0, "shift_terminal": None}  # a distilled model's scheduler
 
 _VAE = {"decoder_causal": False, "spatial_compression_ratio": 32, "temporal_compression_ratio": 8}
 LTX2: dict[str, Config] = {

@@ -1,0 +1,81 @@
+"""Sampling settings for step-distilled weights, whose keys don't tell them from any others."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from wgpui_models.catalog.ltx import DISTILLED
+from wgpui_models.catalog.ltx2 import UNSHIFTED
+from wgpui_models.errors import Refusal
+from wgpui_models.spec import MAX_STEPS, Config, ModelSpec
+
+NONE = "none"
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Each runs without guidance."""
+
+    name: str
+    title: str
+    families: tuple[str, ...]
+    steps: int
+    file_names: str  # a pattern for what its publishers call their files
+    scheduler: Config = field(default_factory=dict)  # changes to the model's own
+    fixed: frozenset[str] = frozenset()
+
+
+_EULER = {"solver_order": 1, "disable_corrector": list(range(MAX_STEPS))}  # as UniPC spells it
+_ROWS = (
+    Preset("wan-8-steps", "8 steps (CausVid, AccVid, FusionX)", ("wan",), 8, "causvid|accvid|fusioni?x|8.?step"),
+    Preset(
+        "wan-4-steps",
+        "4 steps (LightX2V, Lightning)",
+        ("wan",),
+        4,
+        "lightx2v|lightning.*(?:[ti]2v|step)|step.distill|4.?step",
+        {"flow_shift": 5.0, "shift": 5.0, **_EULER},
+    ),
+    Preset("ltx-distilled", "8 steps (distilled LTX)", ("ltx", "ltx2"), 8, "distil", UNSHIFTED, DISTILLED),
+)
+PRESETS = {preset.name: preset for preset in _ROWS}
+
+
+def offered(spec: ModelSpec) -> list[Preset]:
+    """A distilled model has its own steps."""
+    return [preset for preset in _ROWS if spec.family in preset.families and not spec.fixed]
+
+
+def suggested(spec: ModelSpec, path: Path) -> Preset | None:
+    """A file that is only called high_noise_model has its name on its folder."""
+    name = path.parent.name if re.fullmatch("(high|low)_noise_model|adapter_model", path.stem) else path.stem
+    return next((preset for preset in offered(spec) if re.search(preset.file_names, name, re.IGNORECASE)), None)
+
+
+def chosen(spec: ModelSpec, asked: str | None, loras: Iterable[Path], notes: list[str]) -> str | None:
+    if asked is None:
+        for path in loras:
+            if preset := suggested(spec, path):
+                notes.append(
+                    f"By its name, {path.name} is a step-distillation LoRA, so the preset is {preset.name}: "
+                    f"{preset.steps} steps and no guidance. The preset {NONE} keeps the model's own."
+                )
+                return preset.name
+        for path in list(spec.files.values())[:1]:
+            if preset := suggested(spec, path):
+                notes.append(f"If {path.name} is distilled, as its name suggests, choose the preset {preset.name}.")
+                return NONE
+    elif asked not in (names := [*(preset.name for preset in offered(spec)), NONE]):
+        raise Refusal(f"For {spec.title}, the preset must be {' or '.join(names)}, not {asked!r}.")
+    return asked
+
+
+def under(spec: ModelSpec, name: str | None) -> ModelSpec:
+    """The model with that preset's defaults."""
+    if (preset := PRESETS.get(name or NONE)) is None:
+        return spec
+    defaults = replace(spec.defaults, steps=preset.steps, guidance=1.0)
+    if "negative_prompt" in preset.fixed:
+        defaults = replace(defaults, negative_prompt="")
+    return replace(spec, defaults=defaults, fixed=spec.fixed | preset.fixed)

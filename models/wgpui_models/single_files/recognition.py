@@ -1,0 +1,262 @@
+"""Which parts of which model a file holds, told from its keys and shapes alone."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from wgpui_models.errors import Refusal
+from wgpui_models.single_files.headers import Entry, Header, read_header
+from wgpui_models.spec import Config, ModelSpec
+
+Entries = Mapping[str, Entry]
+Facts = dict[str, int]  # what sets a part apart from others of its family; a yes or no is a bool
+
+FAMILY_TITLES = {"wan": "Wan", "ltx": "LTX-Video", "ltx2": "LTX-2"}
+PART_TITLES = {"transformer": "denoiser", "transformer_2": "low-noise denoiser", "text_encoder": "text encoder"}
+PART_TITLES |= {"connectors": "text projection", "vae": "VAE", "audio_vae": "audio VAE", "vocoder": "vocoder"}
+SCALES = (".scale_weight", ".weight_scale")
+FLOATS = {"F64": "fp64", "F32": "fp32", "F16": "fp16", "BF16": "bf16", "F8_E4M3": "fp8", "F8_E5M2": "fp8 e5m2"}
+GGUF_KINDS = {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS"}
+LORA_KEY = re.compile(r"[._]lora[._](?:A|B|up|down|linear_layer)\b|\.(?:lokr|hada)_w1|\.diff(?:_[bm])?$", re.MULTILINE)
+# A dot also stands for the underscore of kohya's names.
+OTHER_MODELS = {
+    "Wan VACE": r"vace_blocks.\d",
+    "Wan Animate": r"face_adapter.fuser_blocks|motion_encoder\.|blocks.0.block.self_attn",
+    "Wan S2V": r"casual_audio_encoder",
+    "Wan Fun Control": r"\bcontrol_adapter\.|\bref_conv\.",
+    "Wan's first-and-last-frame model": r"img_emb\.emb_pos",
+    "HunyuanVideo": r"individual_token_refiner|double_blocks.\d+.img_attn_qkv\.weight",
+    "Flux or HunyuanVideo": r"double_blocks.\d|single_transformer_blocks.\d",
+    "Stable Diffusion": r"input_blocks.\d|first_stage_model\.|down_blocks.\d.attentions.\d.transformer_blocks",
+    "Stable Diffusion 3": r"joint_blocks.\d",
+    "Qwen-Image": r"transformer_blocks.\d+.img_(?:mod|mlp)",
+    "Lumina or Z-Image": r"noise_refiner.\d",
+    "Mochi": r"t5_yproj",
+    "Kandinsky": r"visual_transformer_blocks.\d",
+    "ACE-Step": r"lyric_encoder\.",
+}
+
+
+@dataclass(frozen=True)
+class Held:
+    """One part of a model, in a file."""
+
+    part: str
+    family: str
+    prefix: str
+    facts: Facts
+
+    @property
+    def title(self) -> str:
+        return f"{FAMILY_TITLES[self.family]} {PART_TITLES[self.part]}"
+
+    def misfit(self, spec: ModelSpec) -> str | None:
+        """Why it cannot be that model's part."""
+        if self.family != spec.family:
+            return "that is another family"
+        wanted = _WANTED[self.part](spec.family, spec.architecture)
+        differing = [
+            _contrast(name, value, wanted[name]) for name, value in self.facts.items() if value != wanted[name]
+        ]
+        return "; ".join(differing) or None
+
+
+@dataclass(frozen=True)
+class Contents:
+    header: Header
+    parts: Mapping[str, Held]
+
+    def keys_of(self, part: str) -> dict[str, str]:
+        """The file's keys, by their names within the part. A key belongs to the longest prefix that it has."""
+        prefix = self.parts[part].prefix
+        longer = tuple(held.prefix for held in self.parts.values() if len(held.prefix) > len(prefix))
+        keys = (key for key in self.header.entries if key.startswith(prefix) and not key.startswith(longer))
+        return {key.removeprefix(prefix): key for key in keys}
+
+
+def recognise(path: Path) -> Contents:
+    header = read_header(path)
+    keys = "\n".join(header.entries)
+    if LORA_KEY.search(keys):
+        raise Refusal(f"{path} is a LoRA. Choose the model that it is for, and add it as a LoRA.")
+    refuse_other_models(header)
+    try:
+        parts = {held.part: held for held in _held(header.entries, keys)}
+    except (LookupError, ArithmeticError):
+        raise Refusal(f"{path} holds only a piece of a model. If it is one shard, name the model's folder.") from None
+    if not parts:
+        raise Refusal(f"{path} holds no denoiser, text encoder or VAE of {', '.join(FAMILY_TITLES.values())}.")
+    _check_formats(header)
+    return Contents(header, parts)
+
+
+def refuse_other_models(header: Header) -> None:
+    keys = "\n".join(header.entries)
+    if other := next((name for name, marker in OTHER_MODELS.items() if re.search(marker, keys)), None):
+        raise Refusal(f"{header.path} is for {other}. wgpui takes single files of Wan, LTX-Video and LTX-2 only.")
+
+
+def precision(header: Header) -> str:
+    """Of most of its weights."""
+    counts = Counter[str]()
+    for entry in header.entries.values():
+        counts[entry.dtype] += entry.elements
+    dtype = max(counts, key=counts.__getitem__, default="")
+    scaled = dtype.startswith("F8") and any(key.endswith(SCALES) for key in header.entries)
+    return "scaled " * scaled + FLOATS.get(dtype, f"GGUF {dtype}" if dtype in GGUF_KINDS else dtype)
+
+
+def _check_formats(header: Header) -> None:
+    takes = "wgpui takes 16 and 32 bits, fp8 with a scale for each layer or row, and GGUF from Q2_K to Q8_0"
+    for key, entry in header.entries.items():
+        if key.endswith(SCALES):
+            weight = header.entries.get(f"{key.rpartition('.')[0]}.weight")
+            if weight and (entry.dtype not in FLOATS or entry.elements not in (1, *weight.shape[:1])):
+                raise Refusal(f"{header.path} has a scale for each block of weights, as in NVFP4 and MXFP8. {takes}.")
+        elif key.endswith(".weight") and entry.dtype not in FLOATS.keys() | GGUF_KINDS:
+            kind = {"U8": "4-bit", "I8": "int8"}.get(entry.dtype, entry.dtype)
+            raise Refusal(f"{header.path} has {kind} weights. {takes}.")
+
+
+def _contrast(name: str, found: int, wanted: int) -> str:
+    if isinstance(found, bool):
+        return f"it has {name}, and the model has not" if found else f"it has no {name}"
+    return f"its {name} is {found:,}, not {wanted:,}"
+
+
+class _Keys(NamedTuple):
+    """Those under one prefix."""
+
+    entries: Entries
+
+    def matching(self, pattern: str) -> list[Entry]:
+        return [entry for key, entry in self.entries.items() if re.match(pattern, key)]
+
+    def has(self, pattern: str) -> bool:
+        return any(re.match(pattern, key) for key in self.entries)
+
+    def first(self, pattern: str) -> Entry:
+        return self.matching(pattern)[0]
+
+
+def _held(entries: Entries, keys: str) -> Iterator[Held]:
+    for part, marker, describe in _MARKERS:
+        if found := re.search(rf"^((?:[\w-]+\.)*?)(?:{marker})$", keys, re.MULTILINE):
+            prefix = found[1]
+            within = {key.removeprefix(prefix): entry for key, entry in entries.items() if key.startswith(prefix)}
+            family, facts = describe(_Keys(within))
+            yield Held(part, family, prefix, facts)
+
+
+def _wan_denoiser(keys: _Keys) -> tuple[str, Facts]:
+    queries = keys.matching(r"blocks\.\d+\.(self_attn\.q|attn1\.to_q)\.weight$")
+    width = queries[0].shape[0]
+    return "wan", {
+        "width": width,
+        "depth": len(queries),
+        "number of input channels": keys.entries["patch_embedding.weight"].elements // (4 * width),
+        "attention to an image": keys.has(r"img_emb\.|condition_embedder\.image_embedder"),
+    }
+
+
+def _ltx_denoiser(keys: _Keys) -> tuple[str, Facts]:
+    queries = keys.matching(r"transformer_blocks\.\d+\.attn1\.to_q\.weight$")
+    facts = {"width": queries[0].shape[0], "depth": len(queries)}
+    if not keys.has("audio_"):
+        return "ltx", facts
+    return "ltx2", facts | {"prompt modulation": keys.has("prompt_adaln"), "keyframe embedding": keys.has("keyframes_")}
+
+
+def denoiser_facts(family: str, architecture: Mapping[str, Config]) -> Facts:
+    """A configuration may leave out what has the default of its diffusers class."""
+    config = architecture["transformer"]
+    heads, head, layers = {"wan": (40, 128, 40), "ltx": (32, 64, 28), "ltx2": (32, 128, 48)}[family]
+    return {
+        "width": config.get("num_attention_heads", heads) * config.get("attention_head_dim", head),
+        "depth": config.get("num_layers", layers),
+        "number of input channels": config.get("in_channels", 16),
+        "attention to an image": bool(config.get("image_dim")),
+        "prompt modulation": bool(config.get("cross_attn_mod")),
+        "keyframe embedding": bool(config.get("use_keyframes_abs_pos_embedding")),
+    }
+
+
+def _wan_vae(keys: _Keys) -> tuple[str, Facts]:
+    return "wan", {"number of latent channels": keys.entries["conv2.bias"].elements}
+
+
+def _ltx_vae(keys: _Keys) -> tuple[str, Facts]:
+    timed = keys.has(r"decoder\.last_time_embedder")
+    return "ltx" if timed or keys.has(r"decoder\.up_blocks\.9") else "ltx2", {
+        "number of latent channels": keys.entries["per_channel_statistics.std-of-means"].elements,
+        "encoder's width": keys.entries["encoder.conv_out.conv.weight"].shape[1],
+        "timestep conditioning": timed,
+    }
+
+
+def _vae_wanted(family: str, architecture: Mapping[str, Config]) -> Facts:
+    config = architecture["vae"]
+    return {
+        "number of latent channels": config.get("z_dim", 16) if family == "wan" else config.get("latent_channels", 128),
+        "encoder's width": config.get("block_out_channels", [512 if family == "ltx" else 2048])[-1],
+        "timestep conditioning": bool(config.get("timestep_conditioning")),
+    }
+
+
+def _t5(keys: _Keys) -> tuple[str, Facts]:
+    """UMT5 has position biases in every layer, and T5 in its first."""
+    biases = keys.matching(r"(encoder\..*relative_attention_bias|blocks\..*pos_embedding|enc\..*attn_rel_b)")
+    norm = keys.first(r"(encoder\.final_layer_norm|norm|enc\.output_norm)\.weight")
+    return "wan" if len(biases) > 1 else "ltx", {"width": norm.elements}
+
+
+def _gemma(keys: _Keys) -> tuple[str, Facts]:
+    """Gemma 2 has no norm on its queries, and Gemma 4 scales each layer's output."""
+    third = keys.has(r".*(attn\.q_norm|attn_q_norm)") and not keys.has(r".*(layer_scalar|layer_output_scale)")
+    return "ltx2", {"width": keys.first(r"(output_)?norm\.weight").elements, "Gemma 3 layout": third}
+
+
+def _text_encoder_wanted(family: str, architecture: Mapping[str, Config]) -> Facts:
+    denoiser = architecture["transformer"]
+    if family == "ltx2":
+        third = not denoiser.get("use_keyframes_abs_pos_embedding")
+        return {"width": architecture["connectors"].get("caption_channels", 3840), "Gemma 3 layout": third}
+    return {"width": denoiser.get("text_dim" if family == "wan" else "caption_channels", 4096)}
+
+
+_MARKERS: list[tuple[str, str, Callable[[_Keys], tuple[str, Facts]]]] = [
+    ("transformer", r"head\.modulation|condition_embedder\.time_proj\.weight", _wan_denoiser),
+    ("transformer", r"patchify_proj\.weight|time_embed\.emb\.timestep_embedder\.linear_1\.weight", _ltx_denoiser),
+    ("vae", r"decoder\.middle\.0\.residual\.0\.gamma", _wan_vae),
+    ("vae", r"decoder\.up_blocks\.0\.res_blocks\.0\.conv1\.conv\.weight", _ltx_vae),
+    (
+        "text_encoder",
+        r"encoder\.final_layer_norm\.weight|blocks\.0\.pos_embedding\.embedding\.weight|enc\.output_norm\.weight",
+        _t5,
+    ),
+    ("text_encoder", r"layers\.0\.pre_feedforward_layernorm\.weight|blk\.0\.post_ffw_norm\.weight", _gemma),
+    (
+        "connectors",
+        r"(?<=text_embedding_projection\.)(?:video_)?aggregate_embed\.weight",
+        lambda keys: ("ltx2", {"projection for the sound": keys.has("audio_")}),
+    ),
+    ("audio_vae", r"(?<=audio_vae\.)per_channel_statistics\.std-of-means", lambda _: ("ltx2", {})),
+    (
+        "vocoder",
+        r"(?<=^vocoder\.)(?:vocoder\.)?conv_pre\.weight",
+        lambda keys: ("ltx2", {"bandwidth extension": keys.has("bwe_")}),
+    ),
+]
+_WANTED: dict[str, Callable[[str, Mapping[str, Config]], Facts]] = {
+    "transformer": denoiser_facts,
+    "vae": _vae_wanted,
+    "text_encoder": _text_encoder_wanted,
+    "connectors": lambda _, parts: {
+        "projection for the sound": bool(parts["connectors"].get("per_modality_projections"))
+    },
+    "audio_vae": lambda *_: {},
+    "vocoder": lambda _, parts: {"bandwidth extension": parts["vocoder"].get("_class_name") == "LTX2VocoderWithBWE"},
+}
