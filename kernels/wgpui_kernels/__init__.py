@@ -5,6 +5,7 @@ from wgpui_kernels.device import Limits, describe_device, measure_limits
 from wgpui_kernels.dispatch import compile_ahead, set_aside
 from wgpui_kernels.family_status import FamilyStatus, families
 from wgpui_kernels.ops import declared_ops
+from wgpui_kernels.optional import OPTIONAL_FAMILIES
 from wgpui_kernels.policies import FAMILIES, PRECISIONS, Policy, policy, use
 from wgpui_kernels.recorder import Recording, record
 from wgpui_kernels.storage import home
@@ -13,6 +14,7 @@ from wgpui_kernels.tuner import TuningReport, tune
 
 __all__ = [
     "FAMILIES",
+    "OPTIONAL_FAMILIES",
     "PRECISIONS",
     "BenchRow",
     "FamilyStatus",

@@ -31,7 +31,7 @@ class BenchRow:
 
 
 def bench(op_names: Iterable[str] | None = None) -> list[BenchRow]:
-    """Triton runs as tuned, or on its default launch. An emulated kernel is never timed."""
+    """Each family runs as tuned, or on its default launch. An emulated kernel is never timed."""
     ops, device = declared_ops(), default_device()
     names = list(ops if op_names is None else op_names)
     if unknown := [name for name in names if name not in ops]:
@@ -42,7 +42,7 @@ def bench(op_names: Iterable[str] | None = None) -> list[BenchRow]:
             for case in ops[name].benchmarks.values():
                 shapes = case(Draw("meta", draw.dtype), 0)
                 args = map_tensors(lambda tensor: torch.empty_like(tensor, device=device), shapes)
-                dispatch.start_compiling_choice(ops[name], _triton_choice(ops[name], args), args, device)
+                dispatch.start_compiling_choice(ops[name], _launch_of(ops[name], "triton", args), args, device)
     with torch.no_grad():
         return [
             row
@@ -59,16 +59,16 @@ def _fitted(op: Op, args: Args) -> Args:
     return scratch_copy(op, args, device)
 
 
-def _triton_choice(op: Op, args: Args) -> Choice:
+def _launch_of(op: Op, family: str, args: Args) -> Choice:
     if triton_target(args[0].device) == INTERPRETER:
-        return Choice("triton", None, "Triton is only emulated here, which says nothing of its speed")
-    return choice.choose(op, "triton", args, op.large(*args))._replace(family="triton")
+        return Choice(family, None, "Triton is only emulated here, which says nothing of its speed")
+    return choice.choose_within(op, family, args, op.large(*args))._replace(family=family)
 
 
 def _bench_case(op: Op, label: str, args: Args) -> list[BenchRow]:
     device, cost, judge = args[0].device, op.cost(*args), Judge(op, args)
     rows, timed = [], []
-    for chosen in (Choice("native"), _triton_choice(op, args)):
+    for chosen in (Choice("native"), *(_launch_of(op, family, args) for family in choice.challengers(op))):
         error, reason = (None, chosen.reason) if chosen.reason else judge.check(chosen.family, chosen.config)
         if reason:
             rows.append(BenchRow(op.name, label, chosen.family, None, *cost, None, reason))

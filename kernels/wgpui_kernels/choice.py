@@ -8,6 +8,7 @@ import torch
 
 from wgpui_kernels.accuracy import Judge, scratch_copy
 from wgpui_kernels.declaration import Args, Config, Op
+from wgpui_kernels.optional import OPTIONAL_FAMILIES
 from wgpui_kernels.targets import INTERPRETER, Unavailable, triton_target
 from wgpui_kernels.tuned import Entry, tuning_file
 
@@ -31,14 +32,22 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
+def challengers(op: Op) -> list[str]:
+    """The families that compete with native for an op: Triton, and the optional ones that have it and are here."""
+    optional = [family for family in OPTIONAL_FAMILIES.values() if op.name in family.modules and not family.absence()]
+    return ["triton", *(family.name for family in optional)]
+
+
 def refusal(op: Op, family: str, args: Args) -> str | None:
     """Why a family cannot run this call."""
     target, dtype = triton_target(args[0].device), args[0].dtype
+    if family in OPTIONAL_FAMILIES and (absence := OPTIONAL_FAMILIES[family].absence()):
+        return absence.reason
     if isinstance(target, Unavailable):
         return target.reason
     if (op.name, family) in failures:
         return f"set aside after it failed with {failures[op.name, family]}"
-    if family not in op.families:
+    if op.module(family) is None:
         return f"{family} has no kernel for this op"
     if dtype not in DTYPES:
         return f"the kernels take fp16, bf16 and fp32, not {dtype}"
@@ -56,45 +65,77 @@ def candidates(op: Op, family: str, args: Args) -> list[Config]:
 
 
 def untuned_choice(op: Op, wanted: str, args: Args, large: bool) -> Choice:
+    """`auto` takes an optional family only once a tuning has seen it win."""
     if wanted == "native":
         return Choice("native")
-    target = triton_target(args[0].device)
-    reason = refusal(op, "triton", args)
+    target, family = triton_target(args[0].device), "triton" if wanted == "auto" else wanted
+    reason = refusal(op, family, args)
     if reason is None and wanted == "auto" and not isinstance(target, Unavailable):
         emulated = "Triton is only emulated here" if target == INTERPRETER else None
-        reason = emulated or op.kernels("triton").reservation(target, large, *args)
-    return Choice("native", None, reason) if reason else Choice("triton", candidates(op, "triton", args)[0])
+        reason = emulated or op.kernels(family).reservation(target, large, *args)
+    return Choice("native", None, reason) if reason else Choice(family, candidates(op, family, args)[0])
 
 
 def choose(op: Op, wanted: str, args: Args, large: bool) -> Choice:
     """An imported result is only a proposal until `verify_import` has passed it."""
+    if wanted not in OPTIONAL_FAMILIES:
+        return choose_within(op, wanted, args, large)
+    if op.module(wanted) is None:
+        return choose_within(op, "auto", args, large)
+    own = choose_within(op, wanted, args, large)
+    return choose_within(op, "auto", args, large)._replace(reason=own.reason) if own.reason else own
+
+
+def choose_within(op: Op, wanted: str, args: Args, large: bool) -> Choice:
+    """The wanted family's launch, or else native with the reason."""
     entry = tuned_entry(op, wanted, args, large)
-    if entry is None:
+    tuned = tuned_families(op, entry, args) if entry else []
+    if entry and wanted == "auto" and entry.family in tuned and entry.best(entry.family):
+        wanted = entry.family
+    family = "triton" if wanted == "auto" else wanted
+    if entry is None or family not in tuned:
         return untuned_choice(op, wanted, args, large)
-    best, native = entry.best("triton"), entry.best("native")
+    best, native = entry.best(family), entry.best("native")
     if best is None:
-        return Choice("native", None, "tuning rejected every Triton candidate")
-    if wanted == "auto" and entry.family == "native":
+        title = OPTIONAL_FAMILIES[family].title if family in OPTIONAL_FAMILIES else "Triton"
+        return Choice("native", None, f"tuning rejected every {title} candidate")
+    # Where the winner has been uninstalled since, Triton and native settle it between them.
+    if wanted == "auto" and (entry.family == "native" or (native and (native.ms or 0) <= (best.ms or 0))):
         times = f" ({native.ms:.3g} ms against {best.ms:.3g})" if native else ""
         return Choice("native", None, f"tuning found native as fast or faster{times}")
-    return Choice("triton", best.config)
+    return Choice(family, best.config)
+
+
+def stamps(op: Op, args: Args) -> dict[str, str]:
+    """Of the optional families that can take this call."""
+    able = [family for family in challengers(op) if family in OPTIONAL_FAMILIES and not refusal(op, family, args)]
+    return {family: OPTIONAL_FAMILIES[family].stamp() for family in able}
+
+
+def tuned_families(op: Op, entry: Entry, args: Args) -> list[str]:
+    """The challengers whose results in an entry hold here."""
+    optional = [family for family, stamp in stamps(op, args).items() if entry.stamps.get(family) == stamp]
+    return optional if refusal(op, "triton", args) else ["triton", *optional]
 
 
 def tuned_entry(op: Op, wanted: str, args: Args, large: bool) -> Entry | None:
-    if wanted == "native" or refusal(op, "triton", args):
+    if wanted == "native" or all(refusal(op, family, args) for family in challengers(op)):
         return None
     entry = tuning_file().find(op.shape_class(args, large), op.source_hash, args[0].device)
-    best = entry.best("triton") if entry else None
+    if entry is None:
+        return None
+    winners = filter(None, map(entry.best, tuned_families(op, entry, args)))
     # A file can only pick among our own candidates, so it can never ask for a launch that was not meant.
-    return None if best and best.config not in candidates(op, "triton", args) else entry
+    return entry if all(best.config in candidates(op, best.family, args) for best in winners) else None
 
 
 def verify_import(op: Op, entry: Entry, args: Args) -> None:
-    """Check an imported winner on a copy of this call; keep it as verified, or drop it."""
-    best, rejected = entry.best("triton"), None
-    if best:
+    """Check each family's imported winner on a copy of this call; keep the entry as verified, or drop it."""
+    tuned, rejected = tuned_families(op, entry, args), None
+    if winners := list(filter(None, map(entry.best, tuned))):
         try:
-            rejected = Judge(op, scratch_copy(op, args, args[0].device)).check("triton", best.config).rejected
+            judge = Judge(op, scratch_copy(op, args, args[0].device))
+            rejected = next(filter(None, (judge.check(best.family, best.config).rejected for best in winners)), None)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -102,5 +143,6 @@ def verify_import(op: Op, entry: Entry, args: Args) -> None:
     if rejected:
         logger.warning("Dropped the imported tuning of %s (%s): %s", op.name, entry.shape, rejected)
         tuning_file().discard(entry)
-    else:
-        tuning_file().store([replace(entry, verified=True)])
+    else:  # a family that is absent now could not be checked, so its results must not count later
+        checked = {family: stamp for family, stamp in entry.stamps.items() if family in tuned}
+        tuning_file().store([replace(entry, verified=True, stamps=checked)])

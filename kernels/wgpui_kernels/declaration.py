@@ -1,7 +1,6 @@
 """What an op declares. The dispatch, tuner, tests, offline compile and benchmark all read this."""
 
 import functools
-import hashlib
 import importlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
+
+from wgpui_kernels.optional import OPTIONAL_FAMILIES
+from wgpui_kernels.optional.family import hash_sources
 
 if TYPE_CHECKING:
     from wgpui_kernels.launch import Launch
@@ -50,7 +52,7 @@ class Kernels(Protocol):
         """Why it cannot take calls of this shape class."""
 
     def reservation(self, target: "Target", large: bool, *args: Any) -> str | None:
-        """Why `auto` should keep native until a tuning says otherwise."""
+        """Why `auto` should keep native until a tuning says otherwise. An optional family is never asked."""
 
     def candidates(self, target: "Target", *args: Any) -> Sequence[Config]:
         """What the tuner tries. The first is the default, and must fit the target."""
@@ -79,8 +81,14 @@ class Op:
     state_at: int | None = None  # the place of an argument named `state`, which it reads and then overwrites
     scalar: bool = False  # bound by arithmetic that tensor cores cannot do, and not by memory
 
+    def module(self, family: str) -> str | None:
+        optional = OPTIONAL_FAMILIES.get(family)
+        return optional.modules.get(self.name) if optional else self.families.get(family)
+
     def kernels(self, family: str) -> Kernels:
-        return cast(Kernels, importlib.import_module(self.families[family]))
+        module = self.module(family)
+        assert module, "ask for the refusal first"
+        return cast(Kernels, importlib.import_module(module))
 
     @property
     def overwrites(self) -> dict[int, str]:
@@ -106,8 +114,7 @@ class Op:
         """Changes with the op's kernels, and with the code that all ops share."""
         folders = {Path(__file__).parent / "ops"}
         folders |= {Path(_file_of(module)).parent for module in self.families.values()}
-        sources = sorted(path.read_text(encoding="utf-8") for folder in folders for path in folder.glob("*.py"))
-        return hashlib.sha256("".join(sources).encode()).hexdigest()[:16]
+        return hash_sources(folders)
 
 
 def _file_of(module: str) -> str:

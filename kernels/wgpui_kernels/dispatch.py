@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from wgpui_kernels import choice, recorder, tuned
 from wgpui_kernels.choice import Choice
-from wgpui_kernels.declaration import Args, Cost, Op
+from wgpui_kernels.declaration import Args, Config, Cost, Op
 from wgpui_kernels.launch import Compiling, start_compiling, wait_for
 from wgpui_kernels.ops.layout import tf32_switches
 from wgpui_kernels.policies import policy
@@ -171,7 +171,22 @@ def runner(op: Op, chosen: Choice, args: Args) -> Callable[..., Any]:
     """Runs calls that have the signature of `args`."""
     if chosen.config is None:
         return op.native
-    kernels, config, device = op.kernels(chosen.family), chosen.config, args[0].device
+    device = args[0].device
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        run = _on_device(device, _launcher, op, chosen.family, chosen.config, args)
+        run = functools.partial(_on_device, device, run)
+    else:
+        run = _launcher(op, chosen.family, chosen.config, args)
+    return functools.partial(_overwriting, tuple(op.overwrites), run) if op.overwrites else run
+
+
+def _launcher(op: Op, family: str, config: Config, args: Args) -> Callable[..., Any]:
+    kernels = op.kernels(family)
+    if replayed := replay(kernels, config, args):
+        return replayed
+    if op.overwrites:  # a launch that cannot be built must fail before an earlier one has changed the arguments
+        for launch in kernels.prepare(config, *args)[1]:
+            launch.binary()[launch.grid]
 
     def through_host_code(*args: Any) -> Any:
         outputs, launches = kernels.prepare(config, *args)
@@ -179,12 +194,7 @@ def runner(op: Op, chosen: Choice, args: Args) -> Callable[..., Any]:
             launch()
         return outputs
 
-    if device.type == "cuda" and torch.cuda.device_count() > 1:
-        run = _on_device(device, replay, kernels, config, args) or through_host_code
-        run = functools.partial(_on_device, device, run)
-    else:
-        run = replay(kernels, config, args) or through_host_code
-    return functools.partial(_overwriting, tuple(op.overwrites), run) if op.overwrites else run
+    return through_host_code
 
 
 def _on_device(device: torch.device, run: Callable[..., Any], *args: Any) -> Any:
@@ -209,20 +219,22 @@ def start_compiling_choice(op: Op, chosen: Choice, args: Args, device: torch.dev
 
 def _start_both_sizes(op: Op, args: Args) -> list[Compiling]:
     """Small and large compile together, so that no later size has to wait."""
-    wanted = policy().family_for(op.name)
+    wanted, family, jobs = policy().family_for(op.name), "triton", []
     try:
-        choices = [choice.choose(op, wanted, args, large) for large in (False, True)]
-        return [job for chosen in choices for job in start_compiling_choice(op, chosen, args, args[0].device)]
+        for chosen in [choice.choose(op, wanted, args, large) for large in (False, True)]:
+            family = chosen.family
+            jobs += start_compiling_choice(op, chosen, args, args[0].device)
+        return jobs
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        _set_aside(op, "triton", error)
+        _set_aside(op, family, error)
         return []
 
 
 def _set_aside(op: Op, family: str, error: Exception) -> None:
     choice.failures[op.name, family] = choice.first_line(error)
-    logger.warning("%s runs on native from now on: %s failed with %s", op.name, family, choice.first_line(error))
+    logger.warning("%s no longer runs on %s, which failed with %s", op.name, family, choice.first_line(error))
     _state.forget()
 
 

@@ -1,7 +1,8 @@
 """Each kernel family in a user's words: what it is, and whether it can run here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from wgpui_kernels.optional import OPTIONAL_FAMILIES
 from wgpui_kernels.targets import INTERPRETER, Unavailable, default_device, triton_target
 
 SUMMARIES = {
@@ -20,6 +21,7 @@ class FamilyStatus:
     reason: str | None = None
     fix: str | None = None
     interpreted: bool = False  # results are right, but times say nothing about speed
+    optional: bool = False  # it needs another library, and nothing is wrong without that
 
 
 def families() -> list[FamilyStatus]:
@@ -31,4 +33,9 @@ def families() -> list[FamilyStatus]:
     elif target == INTERPRETER:
         reason = "TRITON_INTERPRET is set, so kernels are emulated on the CPU: right, but very slow"
         statuses["triton"] = FamilyStatus("triton", SUMMARIES["triton"], True, reason, "Unset it.", interpreted=True)
+    for name, family in OPTIONAL_FAMILIES.items():
+        if absence := family.absence():
+            statuses[name] = FamilyStatus(name, family.summary, False, *absence, optional=True)
+        else:  # it can run wherever Triton can
+            statuses[name] = replace(statuses["triton"], name=name, summary=family.summary, optional=True)
     return list(statuses.values())

@@ -22,10 +22,15 @@ class Launch(NamedTuple):
     programs: int  # one grid axis: CUDA limits the other two to 65,535
     args: tuple[Any, ...]
     constants: Mapping[str, Any]
+    other_axes: tuple[int, ...] = ()  # for another library's kernel
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return (self.programs, *self.other_axes, 1, 1)[:3]
 
     def __call__(self) -> None:
         started = time.time()
-        _note_unforeseen(self.kernel[(self.programs,)](*self.args, **OPTIONS, **self.constants), started)
+        _note_unforeseen(self.kernel[self.grid](*self.args, **OPTIONS, **self.constants), started)
 
     def binary(self) -> Any:
         """The binary for exactly these arguments, which is normally compiled already. The interpreter has none."""
@@ -56,9 +61,9 @@ _loaded: set[str] = set()
 _started: dict[Hashable, Compiling] = {}
 
 
-def scratch(like: torch.Tensor, *shape: int) -> torch.Tensor:
+def scratch(like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Memory that one launch leaves for the next. The mark tells a replay that the host put nothing in it."""
-    tensor = like.new_empty(shape)
+    tensor = like.new_empty(shape, dtype=dtype)
     vars(tensor)["is_scratch"] = True
     return tensor
 

@@ -1,6 +1,6 @@
 """Compiles every op's default launch for GPUs that are not here, and checks what can be seen without running it.
 
-python -m wgpui_kernels.offline [--targets sm_86 sm_90] [--dtypes bfloat16] [--ops conv]
+python -m wgpui_kernels.offline [--targets sm_86 sm_90] [--dtypes bfloat16] [--ops conv] [--family fla]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import torch
 
 from wgpui_kernels.declaration import Case, Config, Draw, Op
 from wgpui_kernels.ops import declared_ops
+from wgpui_kernels.optional import OPTIONAL_FAMILIES
 from wgpui_kernels.targets import TARGETS, Target
 
 MEMORY_BOUND = 10  # FLOPs per byte
@@ -40,25 +41,27 @@ class _AbsentGpu:
         return GPUTarget("cuda", self.target.capability, 32)
 
 
-def compile_for(target: Target, op: Op, args: tuple[Any, ...], config: Config | None = None) -> list[Any]:
+def compile_for(
+    target: Target, op: Op, args: tuple[Any, ...], config: Config | None = None, family: str = "triton"
+) -> list[Any]:
     """The binaries of one call, on its default launch unless another is given."""
     import triton
 
-    triton.runtime.driver.set_active(_AbsentGpu(target))
-    kernels = op.kernels("triton")
+    kernels = op.kernels(family)
     _, launches = kernels.prepare(config or kernels.candidates(target, *args)[0], *args)
+    triton.runtime.driver.set_active(_AbsentGpu(target))  # not before: a library looks for its GPU as it is imported
     return [launch.compile() for launch in launches]
 
 
-def faults(target: Target, op: Op, case: Case, dtype: torch.dtype) -> Iterator[str]:
+def faults(target: Target, op: Op, case: Case, dtype: torch.dtype, family: str = "triton") -> Iterator[str]:
     args = case(Draw("meta", dtype), 0)
-    if op.kernels("triton").refusal(target, *args) or (dtype == torch.bfloat16 and target.capability < 80):
+    if op.kernels(family).refusal(target, *args) or (dtype == torch.bfloat16 and target.capability < 80):
         return
-    binaries, cost = compile_for(target, op, args), op.cost(*args)
+    binaries, cost = compile_for(target, op, args, family=family), op.cost(*args)
     for binary in binaries:
         if binary.metadata.shared > target.shared_memory:
             yield f"needs {binary.metadata.shared} bytes of shared memory, and the GPU has {target.shared_memory}"
-        if op.scalar:
+        if op.scalar or family != "triton":
             continue
         assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
         if cost.flops < MEMORY_BOUND * cost.bytes and not WIDE_LOAD.search(assembly):
@@ -66,7 +69,7 @@ def faults(target: Target, op: Op, case: Case, dtype: torch.dtype) -> Iterator[s
         if cost.flops >= MEMORY_BOUND * cost.bytes and dtype != torch.float32 and "mma" not in assembly:
             yield "uses no tensor cores"
     for grow in OTHER_SIZES:
-        others = compile_for(target, op, case(Draw("meta", dtype), grow))
+        others = compile_for(target, op, case(Draw("meta", dtype), grow), family=family)
         if {binary.hash for binary in others} - {binary.hash for binary in binaries}:
             yield f"compiles again when its sizes grow by {grow}"
 
@@ -77,13 +80,14 @@ def main() -> int:
     parser.add_argument("--targets", nargs="+", choices=list(TARGETS), default=list(TARGETS))
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument("--ops", nargs="+", choices=list(ops), default=list(ops))
+    parser.add_argument("--family", choices=["triton", *OPTIONAL_FAMILIES], default="triton")
     options = parser.parse_args()
     failed = False
     for target in options.targets:
         for dtype in options.dtypes:
-            for name in options.ops:
+            for name in [name for name in options.ops if ops[name].module(options.family)]:
                 for label, case in ops[name].benchmarks.items():
-                    found = list(faults(TARGETS[target], ops[name], case, getattr(torch, dtype)))
+                    found = list(faults(TARGETS[target], ops[name], case, getattr(torch, dtype), options.family))
                     print(f"{target} {dtype} {name}, {label}: {'; '.join(found) or 'ok'}", flush=True)
                     failed |= bool(found)
     return int(failed)

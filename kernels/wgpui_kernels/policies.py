@@ -3,7 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-FAMILIES = ("auto", "triton", "native", "stock")
+from wgpui_kernels.optional import OPTIONAL_FAMILIES
+
+FAMILIES = ("auto", "triton", "native", "stock", *OPTIONAL_FAMILIES)
 PRECISIONS = ("exact",)
 
 

@@ -43,7 +43,7 @@ def _step(launch: Launch, sources: list[Tensor]) -> _Step | None:
             if source is None or tensor.storage_offset():
                 return None
             (pointers if arg is tensor else descriptors).append((place, source))
-    return _Step(launch.binary()[(launch.programs, 1, 1)], args, pointers, descriptors)
+    return _Step(launch.binary()[launch.grid], args, pointers, descriptors)
 
 
 def replay(kernels: Kernels, config: Config, args: Args) -> Callable[..., Any] | None:

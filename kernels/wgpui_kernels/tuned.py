@@ -58,6 +58,7 @@ class Entry:
     bytes: int
     tuned_at: float
     verified: bool = True  # an imported entry is not, until its first use here
+    stamps: dict[str, str] = field(default_factory=dict)  # the version of each optional family that competed
     stale: str | None = field(default=None, compare=False)  # why it doesn't apply here; never stored
 
     def best(self, family: str) -> Candidate | None:
@@ -223,4 +224,5 @@ def _entry(row: dict[str, Any]) -> Entry:
         setup=Setup(*(_field(row["setup"], name, str) for name in Setup._fields)),
         candidates=tuple(map(_candidate, row["candidates"])),
         verified=_field(row, "verified", bool),
+        stamps=_field(row, "stamps", dict) if "stamps" in row else {},
     )

@@ -1,5 +1,6 @@
 """Finds the fastest correct launch for each op and shape class that a call meets."""
 
+import contextlib
 import functools
 import math
 import time
@@ -86,15 +87,18 @@ class _Collector:
     def _first_meeting(self, op: Op, args: Args) -> _Met:
         device, shape_class = args[0].device, op.shape_class(args)
         entry = None if self.force else tuning_file().find(shape_class, op.source_hash, device)
-        refused = choice.refusal(op, "triton", args)
-        if entry and not refused and entry.best("triton") is None:
+        if entry and not choice.refusal(op, "triton", args) and entry.best("triton") is None:
             entry = None  # every candidate failed then, perhaps on a full disk: try again
-        if refused:
-            challengers = [Choice("triton", None, refused)]
-        else:
-            challengers = [Choice("triton", config) for config in choice.candidates(op, "triton", args)]
+        if entry and entry.stamps != choice.stamps(op, args):
+            entry = None  # an optional family has come, gone or changed
+        contenders = [Choice("native")]
+        for family in choice.challengers(op):
+            if refused := choice.refusal(op, family, args):
+                contenders.append(Choice(family, None, refused))
+            else:
+                contenders += [Choice(family, config) for config in choice.candidates(op, family, args)]
         untuned = choice.untuned_choice(op, "auto", args, op.large(*args))
-        return _Met(op, shape_class, op.label(args), device, untuned, entry, [Choice("native"), *challengers])
+        return _Met(op, shape_class, op.label(args), device, untuned, entry, contenders)
 
 
 def tune(
@@ -138,7 +142,8 @@ def _start_compiling(met: _Met) -> None:
     if met.sample is None or met.device.type != "cuda" or triton_target(met.device) == INTERPRETER:
         return
     for contender in met.contenders:
-        met.compiling += dispatch.start_compiling_choice(met.op, contender, met.sample, met.device)
+        with contextlib.suppress(Exception):  # such as a library that cannot be imported: its check will say so
+            met.compiling += dispatch.start_compiling_choice(met.op, contender, met.sample, met.device)
 
 
 def _tune_class(met: _Met) -> TuningResult:
@@ -193,11 +198,15 @@ def _measure(met: _Met, judge: Judge) -> Entry:
         tuple(candidates),
         *op.cost(*args),
         tuned_at=time.time(),
+        stamps=choice.stamps(op, args),
     )
-    native, challenger = entry.best("native"), entry.best("triton")
-    to_beat = native.ms * (1 - NOISE) if native and native.ms else math.inf
-    wins = challenger and challenger.ms and challenger.ms < to_beat and triton_target(met.device) != INTERPRETER
-    return replace(entry, family="triton") if wins else entry
+    if triton_target(met.device) == INTERPRETER:
+        return entry
+    to_beat = math.inf
+    for best in map(entry.best, ("native", *choice.challengers(op))):
+        if best and best.ms and best.ms < to_beat:
+            entry, to_beat = replace(entry, family=best.family), best.ms * (1 - NOISE)
+    return entry
 
 
 def _summary(met: _Met, entry: Entry) -> TuningResult:

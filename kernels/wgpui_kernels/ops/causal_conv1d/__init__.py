@@ -73,10 +73,11 @@ CAUSAL_CONV1D = Op(
     ),
     shrink=_shrink,
     cases={
-        "one token": _case([1, 1], 136),
+        "one token": _case([1, 1], 144),
         "a token past the tile, strided": _case([17, 17], 32, gaps=16, biased=True),
         "odd width, the shortest state": _case([15], 19, taps=3, kept=2),
-        "packed": _case([2, 0, 17, 1, 16], 24, kept=5, packed=True),
+        "packed": _case([2, 0, 17, 1, 16], 16, packed=True),
+        "a state longer than the tokens": _case([2, 2], 24, kept=5),
     },
     benchmarks={"Qwen3.5 4B, a prompt": _case([1000], 8192), "Qwen3.5 4B, a token": _case([1], 8192)},
     families={"triton": f"{__name__}.host"},

@@ -20,7 +20,7 @@ def case(
     packed: bool = False,
     likeness: float = 0.3,
 ) -> Case:
-    """Queries, keys and values are views of one projection. The more alike the keys, the more a chunk's solve matters."""
+    """Queries, keys and values are views of one projection. Keys that are alike make a chunk's solve hard."""
 
     def build(draw: Draw, grow: int) -> Args:
         batch, tokens, sequences, offsets = draw_layout(draw, lengths, packed, grow)
