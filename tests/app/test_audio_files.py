@@ -44,6 +44,13 @@ def test_a_track_keeps_its_pitch_level_and_length(tmp_path, name, codec, rate, c
     assert sound.samples.std() == pytest.approx(0.4 / 2**0.5, rel=0.07)
 
 
+def test_a_track_with_tags_in_an_old_encoding(tmp_path):
+    path = save_track(tmp_path / "a.wav", tones([440], 1, 8000), 8000, "pcm_s16le")
+    assert b"Lavf" in path.read_bytes()  # the tag that names the encoder
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("cp1252")))
+    assert pitches(read_track(path, 8000)) == [440]
+
+
 def test_surround_sound_keeps_its_centre_and_does_not_clip(tmp_path):
     samples = tones([300, 500, 1000, 50, 700, 900], 1, 48_000) * np.float32([[1], [1], [2.4], [1], [1], [1]])
     sound = read_track(save_track(tmp_path / "a.flac", samples, 48_000, "flac"), 48_000)

@@ -14,12 +14,14 @@ MAX_SECONDS = 600
 # Named, because some of FFmpeg's other readers are playlists, which open further files and addresses.
 READERS = "wav,w64,aiff,flac,mp3,mov,aac,ogg,matroska"
 CODEC_SLACK_S = 0.2  # a lossy codec's padding makes a file's stated length a little wrong
+# Before version 19, which has no such option, PyAV refuses a file whose tags are not UTF-8.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 MOST_BAD_PACKETS = 2  # tags at the end of an MP3 can pass for packets
 
 
 def open_media(file: BinaryIO) -> Any:
     """By its content. Given a name, FFmpeg would take some for addresses."""
-    return av.open(file, "r", container_options={"format_whitelist": READERS}, metadata_errors="replace")
+    return av.open(file, "r", container_options={"format_whitelist": READERS}, **ANY_TAGS)
 
 
 def read_track(path: Path, rate: int) -> Sound:
