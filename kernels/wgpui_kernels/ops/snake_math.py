@@ -21,6 +21,6 @@ def apply_snake(x: tl.tensor, frequency: tl.tensor, height: tl.tensor) -> tl.ten
     """A polynomial over half a turn: CUDA's exact sine is several times longer, and its quick one fails on large x."""
     turns = x * frequency
     r = turns - tl.floor(turns + 0.5)
-    r2 = r * r
-    sine = r * (3.14159264 + r2 * (-5.16771008 + r2 * (2.55007752 + r2 * (-0.598291286 + r2 * 0.0776576603))))
-    return x + height * (sine * sine)
+    r2 = tl.minimum(r * r, 0.25)  # a fused multiply-add leaves in r the product's rounding: many turns, if x is huge
+    sine_by_r = 3.14159264 + r2 * (-5.16771008 + r2 * (2.55007752 + r2 * (-0.598291286 + r2 * 0.0776576603)))
+    return x + height * r2 * (sine_by_r * sine_by_r)

@@ -28,5 +28,6 @@ def prepare(
     batch, samples, channels = x.shape
     out = empty_dense(x)
     programs = batch * ceil_div(ceil_div(samples, config["RUN"]) * channels, config["LANES"])
-    args = dense(x), out, *map(dense, (alpha, beta, up, down)), samples
-    return out, [Launch(anti_aliased_snake, programs, args, {"CHANNELS": channels, "LOGSCALE": logscale, **config})]
+    unit = 1 if channels % 2 else 2  # a thread takes a pair at most
+    args = dense(x), out, *map(dense, (alpha, beta, up, down)), samples, channels // unit
+    return out, [Launch(anti_aliased_snake, programs, args, {"UNIT": unit, "LOGSCALE": logscale, **config})]

@@ -42,7 +42,8 @@ def anti_aliased_snake(
     up_ptr: tl.tensor,
     down_ptr: tl.tensor,
     samples: tl.int32,
-    CHANNELS: tl.constexpr,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     LOGSCALE: tl.constexpr,
     LANES: tl.constexpr,
     RUN: tl.constexpr,
@@ -50,20 +51,21 @@ def anti_aliased_snake(
     """Each lane takes RUN samples of one channel, so that the doubled signal never leaves its registers.
 
     Step m makes the doubled signal's samples 2m + 1 and 2m + 2 from x[m - 2] to x[m + 3]. Output i needs steps i - 3
-    to i + 2.
+    to i + 2. The width is not a constant: a vocoder has a dozen, and so much unrolled code is slow to compile.
     """
-    tiles = tl.cdiv(tl.cdiv(samples, RUN).to(tl.int64) * CHANNELS, LANES).to(tl.int32)
+    channels = units * UNIT
+    tiles = tl.cdiv(tl.cdiv(samples, RUN).to(tl.int64) * channels, LANES).to(tl.int32)
     lane = tl.program_id(0) % tiles * LANES + tl.arange(0, LANES)
-    first, channel = lane // CHANNELS * RUN, lane % CHANNELS
-    start = (tl.program_id(0) // tiles).to(tl.int64) * samples * CHANNELS + channel
-    frequency, height = snake_factors(alpha_ptr, beta_ptr, channel, channel < CHANNELS, LOGSCALE)
+    first, channel = lane // channels * RUN, lane % channels
+    start = (tl.program_id(0) // tiles).to(tl.int64) * samples * channels + channel
+    frequency, height = snake_factors(alpha_ptr, beta_ptr, channel, channel < channels, LOGSCALE)
     up, down, x = (), (), ()
     for tap in tl.static_range(12):
         up += (2 * tl.load(up_ptr + tap).to(tl.float32),)
         down += (tl.load(down_ptr + tap).to(tl.float32),)
     for index in tl.static_range(RUN + 10):  # all before the first store, which loads could not pass
         sample = tl.minimum(tl.maximum(first + (index - 5), 0), samples - 1)
-        x += (tl.load(x_ptr + start + sample.to(tl.int64) * CHANNELS).to(tl.float32),)
+        x += (tl.load(x_ptr + start + sample.to(tl.int64) * channels).to(tl.float32),)
 
     doubled = ()
     for step in tl.static_range(RUN + 5):
@@ -86,5 +88,5 @@ def anti_aliased_snake(
             for tap in tl.static_range(1, 12):
                 total += down[tap] * doubled[2 * step - 10 + tap]
             sample = first + (step - 5)
-            target = out_ptr + start + sample.to(tl.int64) * CHANNELS
+            target = out_ptr + start + sample.to(tl.int64) * channels
             tl.store(target, total.to(out_ptr.dtype.element_ty), sample < samples)
