@@ -1,7 +1,7 @@
 """What the warp-specialised kernels share. They are written in Gluon, Triton's lower-level dialect, for sm_90 alone.
 
-One warp copies tiles into a ring of slots in shared memory, and two groups of four warps multiply them. A ring is a
-pair of barrier arrays: `full` says that a slot's tiles have arrived, and `free` that both groups are done with them.
+One warp copies tiles into a ring of slots in shared memory, and groups of four warps multiply them. A ring is a
+pair of barrier arrays: `full` says that a slot's tiles have arrived, and `free` that all groups are done with them.
 """
 
 from torch import Tensor
@@ -43,12 +43,12 @@ def matrix(tiles: gl.tensor, index: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def new_ring(SLOTS: gl.constexpr) -> gl.tuple:
+def new_ring(SLOTS: gl.constexpr, GROUPS: gl.constexpr = 2) -> gl.tuple:
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
         mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(free.index(slot), count=2)
+        mbarrier.init(free.index(slot), count=GROUPS)
     return full, free
 
 

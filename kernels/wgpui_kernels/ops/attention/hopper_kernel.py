@@ -32,9 +32,9 @@ from wgpui_kernels.ops.hopper import (
 
 BLOCK_N = gl.constexpr(128)
 SLOTS = gl.constexpr(3)
+THIRD_OF_REGISTERS = gl.constexpr(160)
 # The sample's largest weight is 2⁻⁶⁴: far above underflow, and scores may pass it by 164 ln 2 before a row is redone.
 HEADROOM, LARGEST_SUM = gl.constexpr(64.0), gl.constexpr(2.0**100)
-ROUNDING = gl.constexpr(1.5 * 2**23)
 
 
 @gluon.jit
@@ -84,22 +84,6 @@ def _rows_of(values: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _exp2(x: gl.tensor, BY_POLYNOMIAL: gl.constexpr) -> gl.tensor:
-    """So many eighths of the columns use a cubic, right to 1e-4: heads of 64 wait for the unit that takes powers."""
-    powers = gl.exp2(x)
-    if BY_POLYNOMIAL:
-        x = gl.minimum(gl.maximum(x, -125.0), 127.0)
-        whole = x + ROUNDING  # the nearest integer, in the low bits
-        part = x - (whole - ROUNDING)
-        cubic = ((0.05517166 * part + 0.24261113) * part + 0.69326097) * part + 0.99992806
-        bits = cubic.to(gl.int32, bitcast=True) + (whole.to(gl.int32, bitcast=True) << 23)
-        # Each register falls on one side for all threads, so the compiler keeps only that side.
-        chosen = (gl.arange(0, BLOCK_N, gl.SliceLayout(0, x.type.layout)) >> 3) * BY_POLYNOMIAL & 7 < BY_POLYNOMIAL
-        powers = gl.where(chosen[None, :], bits.to(gl.float32, bitcast=True), powers)
-    return powers
-
-
-@gluon.jit
 def _attend(
     out: gl.tensor,
     shared: gl.tuple,
@@ -110,7 +94,6 @@ def _attend(
     GROUP: gl.constexpr,
     FIXED: gl.constexpr,
     HOLD_QUERY: gl.constexpr,
-    BY_POLYNOMIAL: gl.constexpr,
 ) -> None:
     q_tiles, q_ring, k_tiles, k_ring, v_tiles, v_ring, ones = shared
     HEAD_DIM: gl.constexpr = q_tiles.shape[4]
@@ -146,7 +129,7 @@ def _attend(
         if not FIXED:
             new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
             fade, peak = gl.exp2(peak - new_peak), new_peak
-        weights = _exp2(scores * scale - peak[:, None], BY_POLYNOMIAL)
+        weights = gl.exp2(scores * scale - peak[:, None])
         # This wait is a branch, which stops ptxas from moving the softmax below the wait that follows.
         next_v_slot = arrived(v_ring, turn)
         total, sums, weights = warpgroup_mma_wait(0, deps=[next_total, next_sums, weights])
@@ -180,37 +163,54 @@ def hopper_attention(
     scale: gl.float32,
     FIXED: gl.constexpr,
     HOLD_QUERY: gl.constexpr,
-    BY_POLYNOMIAL: gl.constexpr,
+    GROUPS: gl.constexpr,
     REPAIR: gl.constexpr,
 ) -> None:
-    """q, k, v and out describe [batch, heads, tokens, head_dim]. One program takes 128 queries of one head."""
-    tile, tiles = gl.program_id(0), gl.cdiv(queries, 2 * GROUP_ROWS)
-    first_query, head, batch = tile % tiles * (2 * GROUP_ROWS), tile // tiles % heads, tile // tiles // heads
+    """q, k, v and out describe [batch, heads, tokens, head_dim]. A program's 2 or 3 groups take 64 queries each."""
+    ROWS: gl.constexpr = GROUPS * GROUP_ROWS
+    tile, tiles = gl.program_id(0), gl.cdiv(queries, ROWS)
+    first_query, head, batch = tile % tiles * ROWS, tile // tiles % heads, tile // tiles // heads
     if REPAIR:
-        row = first_query + gl.arange(0, 2 * GROUP_ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+        row = first_query + gl.arange(0, 4 * GROUP_ROWS, gl.BlockedLayout([1], [32], [4], [0]))
         offsets = ((batch.to(gl.int64) * queries + row) * heads + head) * q.block_type.shape[3]
-        first_column = gl.load(out_ptr + offsets, row < queries, other=0.0).to(gl.float32)
+        first_column = gl.load(out_ptr + offsets, row < gl.minimum(first_query + ROWS, queries), other=0.0).to(
+            gl.float32
+        )
         if gl.sum((first_column != first_column).to(gl.int32), 0) == 0:
             return
 
     ones = gl.allocate_shared_memory(q.dtype, [8, BLOCK_N], gl.NVMMASharedLayout(128, 16, rank=2))
     ones.store(gl.full([8, BLOCK_N], 1.0, q.dtype, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])))
-    q_tiles, q_ring = new_tiles(q, 2), new_ring(1)
-    shared = (q_tiles, q_ring, new_tiles(k, SLOTS), new_ring(SLOTS), new_tiles(v, SLOTS), new_ring(SLOTS), ones)
+    q_tiles, q_ring = new_tiles(q, GROUPS), new_ring(1)
+    k_ring, v_ring = new_ring(SLOTS, GROUPS), new_ring(SLOTS, GROUPS)
+    shared = (q_tiles, q_ring, new_tiles(k, SLOTS), k_ring, new_tiles(v, SLOTS), v_ring, ones)
     fence_async_shared()
-    barrier = claim(q_ring, 0, 2 * q.block_type.nbytes)[1]
-    for half in gl.static_range(2):
-        load_tile(q, [batch, head, first_query + half * GROUP_ROWS, 0], barrier, q_tiles.index(half))
+    barrier = claim(q_ring, 0, GROUPS * q.block_type.nbytes)[1]
+    for part in gl.static_range(GROUPS):
+        load_tile(q, [batch, head, first_query + part * GROUP_ROWS, 0], barrier, q_tiles.index(part))
 
     blocks = gl.cdiv(keys, BLOCK_N)
     sample = gl.minimum(first_query // BLOCK_N, blocks - 1)  # a sharp head mostly looks at a token's neighbours
     place = (batch, head, first_query)
-    gl.warp_specialize(
-        [
-            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, HOLD_QUERY, BY_POLYNOMIAL)),
-            (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, HOLD_QUERY, BY_POLYNOMIAL)),
-            (_copy_keys_and_values, (k, v, shared, (batch, head // group), blocks, sample, FIXED)),
-        ],
-        [4, 1],
-        [GROUP_REGISTERS, COPIER_REGISTERS],
-    )
+    key_place = (batch, head // group)
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, HOLD_QUERY)),
+                (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, HOLD_QUERY)),
+                (_copy_keys_and_values, (k, v, shared, key_place, blocks, sample, FIXED)),
+            ],
+            [4, 1],
+            [GROUP_REGISTERS, COPIER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, HOLD_QUERY)),
+                (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, HOLD_QUERY)),
+                (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(2), FIXED, HOLD_QUERY)),
+                (_copy_keys_and_values, (k, v, shared, key_place, blocks, sample, FIXED)),
+            ],
+            [4, 4, 1],
+            [THIRD_OF_REGISTERS, THIRD_OF_REGISTERS, COPIER_REGISTERS],
+        )

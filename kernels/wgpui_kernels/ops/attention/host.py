@@ -41,9 +41,9 @@ def reservation(
 def _warp_specialised(dtype: torch.dtype, head_dim: int) -> list[Config]:
     # With the queries held in registers, the ptxas of Triton 3.9 runs out of them and stops overlapping the products.
     holds = (1, 0) if triton.__version__.startswith("3.6.") else (0, 1)
-    fixed = [(1, hold, 0) for hold in holds] if head_dim > 64 else [(1, 1, eighths) for eighths in (2, 1, 0)]
-    rows = [*(fixed if dtype == torch.bfloat16 else []), (0, holds[0], 0)]  # fp16 lacks the range
-    return table("FIXED HOLD_QUERY BY_POLYNOMIAL", rows, GLUON=1)
+    fixed = [(1, hold, 2) for hold in holds] if head_dim > 64 else [(1, 0, 3), (1, 1, 2)]
+    rows = [*(fixed if dtype == torch.bfloat16 else []), (0, holds[0], 2)]  # fp16 lacks the range
+    return table("FIXED HOLD_QUERY GROUPS", rows, GLUON=1)
 
 
 def candidates(
