@@ -55,6 +55,8 @@ def reference(
 
 
 def native(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool, window: int, scale: float) -> Tensor:
+    if q.is_cuda and q.dtype == torch.float32 and q.shape[2] != k.shape[2]:  # the fused fp32 kernel takes no groups
+        k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], 2) for tensor in (k, v))
     if window < 0 and not causal:
         return _sdpa(q, k, v, _visible(q, k, 0, key_mask, False, -1), scale).contiguous()
     if window < 0 and key_mask is None and q.shape[1] == k.shape[1]:
