@@ -43,22 +43,26 @@ class _Cache:
     def keep_only(self, wanted: Callable[[_Entry], bool]) -> None:
         self.entries = OrderedDict((key, entry) for key, entry in list(self.entries.items()) if wanted(entry))
 
-    def find(self, owner: object, state: Hashable, signature: Hashable) -> _Entry | None:
-        """None the first time, when the call has yet to compile its kernels and plan its library calls."""
+    def refresh(self) -> None:
         now = dispatch.epoch(), None if self.across_policies else policy()
         if now != self.made_under:
             self.entries, self.made_under = OrderedDict(), now
-        key = id(owner), policy(), signature
-        entry = self.entries.get(key)
+
+    def find(self, owner: object, state: Hashable, signature: Hashable) -> _Entry | None:
+        self.refresh()
+        entry = self.entries.get(signature)
         if entry and entry.owner() is owner and entry.state == state:
-            self.entries.move_to_end(key)
+            self.entries.move_to_end(signature)
             return entry
         self.keep_only(lambda entry: entry.owner() is not owner or entry.state == state)
+        return None
+
+    def add(self, owner: object, state: Hashable, signature: Hashable) -> None:
+        self.refresh()  # the call may have been the first to read the tuning file
         watched = weakref.ref(owner, lambda _: self.keep_only(lambda entry: entry.owner() is not None))
-        self.entries[key] = _Entry(watched, state)
+        self.entries[signature] = _Entry(watched, state)
         if len(self.entries) > MAX_SIGNATURES:
             self.entries.popitem(last=False)
-        return None
 
     def keep(self, entry: _Entry, graph: Graph) -> None:
         budget = MEMORY_SHARE * torch.cuda.get_device_properties(graph.device).total_memory
@@ -105,8 +109,13 @@ def replayed(run: Callable[..., Any], args: Any, *, owner: object, state: Hashab
         return run(*args)
     if not all(isinstance(leaf, Hashable) for leaf in leaves):
         return run(*args)
-    entry = _cache.find(owner, state, (key, structure, tuple(map(_layout, leaves)), tensors[0].device, _switches()))
-    if entry is None or entry.refused:
+    signature = id(owner), key, policy(), _switches(), structure, tuple(map(_layout, leaves)), tensors[0].device
+    entry = _cache.find(owner, state, signature)
+    if entry is None:  # a first call compiles its kernels and plans its library calls, which no capture may
+        result = run(*args)
+        _cache.add(owner, state, signature)
+        return result
+    if entry.refused:
         return run(*args)
     timed = bool(recorder.active) and entry.timeline is None
     graph = None if timed else entry.graph

@@ -140,6 +140,8 @@ def test_graphs_go_with_the_policy_the_tuning_the_state_and_the_owner():
 @on_gpu
 def test_policies_that_take_turns_can_keep_theirs():
     layers, families = Layers(), []
+    with kernels.use("triton"):
+        layers.plain(layers.noise())  # reads the tuning file
     with graphs.across_policies():
         for family in ("native", "triton") * 5:
             with kernels.use(family), kernels.record() as log:

@@ -10,7 +10,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from wgpui_kernels import graphs
 from wgpui_models.routing.backends import users_choice
-from wgpui_models.routing.binding import Forward, RoutedProcessor
+from wgpui_models.routing.binding import Forward, RoutedProcessor, collects_outputs
 
 # Other layers, such as a LoRA's, have settings that a graph would not see change.
 KNOWN_LAYERS = ("torch.nn.modules.", "diffusers.models.", "diffusers.pipelines.", "transformers.")
@@ -23,9 +23,10 @@ def _is_known(kind: type) -> bool:
 
 def _needs_python(fields: dict[str, Any]) -> bool:
     """Of a layer's attributes: reading them from its dictionary is several times quicker, and a model has hundreds."""
-    forward, processor, before = fields.get("forward"), fields.get("processor"), fields["_forward_pre_hooks"]
+    forward, processor = fields.get("forward"), fields.get("processor")
+    before, after = fields["_forward_pre_hooks"], fields["_forward_hooks"]
     return bool(
-        fields["_forward_hooks"]
+        (after and not all(map(collects_outputs, after.values())))
         or (before and any(type(hook) is not WeightNorm for hook in before.values()))
         or (forward and not (type(forward) is MethodType and _is_plain(forward)))
         or (processor and (not isinstance(processor, RoutedProcessor) or users_choice(processor)))
