@@ -33,7 +33,7 @@ class Work:
         for module in model.modules():  # stock casts these norms' inputs to fp32 whatever their weights are
             if type(module).__name__ == "FP32LayerNorm":
                 module.float()
-        return Work(model, self.run, tuple(x.double() for x in self.inputs))
+        return Work(model, self.run, tuple(x.double() if x.is_floating_point() else x for x in self.inputs))
 
 
 def build(cls, dtype, **config):
@@ -70,9 +70,9 @@ class TorchCalls(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def check_parity(work, family, dtype):
+def check_parity(work, family, dtype, left_stock=()):
     truth, stock = work.widened()(), work()
-    assert route(work.model).left_stock == {}
+    assert set(route(work.model).left_stock) == set(left_stock)
     with kernels.use(family), kernels.record() as log, TorchCalls() as torch_calls:
         ours = work()
     assert ours.dtype == stock.dtype

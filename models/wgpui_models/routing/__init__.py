@@ -1,4 +1,4 @@
-"""Sends a diffusers model's conv, norm, RoPE and attention calls through the dispatch, and back again."""
+"""Sends a model's conv, norm, RoPE and attention calls through the dispatch, and back again."""
 
 import functools
 import importlib
@@ -10,8 +10,9 @@ from typing import Any
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from wgpui_models.routing import binding, filters
+from wgpui_models.routing import binding, filters, language
 from wgpui_models.routing.binding import Routes, Unknown
+from wgpui_models.routing.language import static_cache
 
 
 @functools.cache
@@ -19,6 +20,15 @@ def _families() -> dict[type, Callable[[Any], Routes]]:
     """A module here routes the model classes in its `MODELS`."""
     modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
     return {model: routes for module in modules for model, routes in getattr(module, "MODELS", {}).items()}
+
+
+def _routes(model: nn.Module) -> Routes:
+    kind, known = type(model), _families()
+    if (folder := kind.__module__.removeprefix("transformers.models.").partition(".")[0]) in language.FAMILIES:
+        known = known | importlib.import_module(f"{language.__name__}.{folder}").MODELS
+    if kind not in known:
+        raise Unknown(f"there is no routing for {kind.__name__}")
+    return known[kind](model)
 
 
 @dataclass
@@ -42,9 +52,7 @@ def route(target: DiffusionPipeline | nn.Module) -> RouteReport:
     report = RouteReport()
     for name, model in _models(target).items():
         try:
-            if type(model) not in _families():
-                raise Unknown(f"there is no routing for {type(model).__name__}")
-            routes = _families()[type(model)](model)
+            routes = _routes(model)
             binding.install(routes)
         except Unknown as unknown:
             report.left_stock[name] = str(unknown)
@@ -58,4 +66,5 @@ def unroute(target: DiffusionPipeline | nn.Module) -> None:
     """The stock model again, bit for bit. Offloading and other hooks stay as they are."""
     for model in _models(target).values():
         filters.forget(model)
+        static_cache.forget(model)
         binding.remove(model)

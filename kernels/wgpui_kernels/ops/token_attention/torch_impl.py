@@ -1,0 +1,11 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def native(q: Tensor, cache: Tensor, place: Tensor, key_mask: Tensor, gate: Tensor | None, scale: float) -> Tensor:
+    visible = key_mask & (torch.arange(cache.shape[1], device=q.device) <= place)
+    k, v = cache.transpose(1, 3).unbind(2)
+    groups = q.reshape(len(q), k.shape[1], -1, q.shape[-1])  # the heads that share keys pass for one head's queries
+    out = F.scaled_dot_product_attention(groups, k, v, visible[:, None, None], scale=scale).reshape(q.shape)
+    return (out if gate is None else out * gate.sigmoid()).contiguous()

@@ -1,0 +1,62 @@
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none
+from wgpui_kernels.ops.tiles import distinct, table
+from wgpui_kernels.ops.token_linear import MAX_WEIGHTS, output_shape
+from wgpui_kernels.ops.token_linear.kernel import token_linear
+from wgpui_kernels.targets import Target
+
+WARP_BYTES = 512  # one 128-bit load per thread
+TILES = [(4, 2), (2, 4), (4, 4), (2, 2)]
+EMULATED_ROWS = 16  # the interpreter's time goes with the number of programs
+
+
+def refusal(target: Target, *args: Any) -> None:
+    return None
+
+
+def reservation(target: Target, large: bool, *args: Any) -> str | None:
+    return "cuBLAS keeps batches until a tuning finds Triton faster" if large else None
+
+
+def candidates(target: Target, x: Tensor, *rest: Any) -> list[Config]:
+    if triton.knobs.runtime.interpret:
+        return [{"ROWS": EMULATED_ROWS, "num_warps": 1, "AHEAD": 0}]
+    most_warps = 1 << (ceil_div(x.shape[-1] * x.element_size(), WARP_BYTES).bit_length() - 1)
+    tiles = [(rows, min(warps, most_warps)) for rows, warps in TILES]
+    return distinct(table("ROWS num_warps", tiles, AHEAD=512 * (target.capability >= 90)))
+
+
+def prepare(
+    config: Config,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    norm: Tensor | None,
+    eps: float,
+    centred: bool,
+    swiglu: bool,
+    residual: Tensor | None,
+) -> tuple[Tensor, list[Launch]]:
+    out, tokens, absent = (
+        x.new_empty(output_shape(x, weights, swiglu)),
+        x.shape[:-1].numel(),
+        MAX_WEIGHTS - len(weights),
+    )
+    args = (
+        *(dense(x), dense_or_none(norm), dense_or_none(residual), out),
+        *(*map(dense, weights), *[None] * absent),
+        *(*map(len, weights), *[0] * absent),
+        *(tokens, out.shape[-1], float(eps)),
+    )
+    block = config["num_warps"] * WARP_BYTES // x.element_size()
+    constants = {"WIDTH": x.shape[-1], "CENTRED": centred, "SWIGLU": swiglu, "BLOCK": block, **config}
+    if config["AHEAD"]:
+        constants["launch_pdl"] = True
+    tiles = sum(ceil_div(len(weight), config["ROWS"]) for weight in weights[: 1 if swiglu else None])
+    return out, [Launch(token_linear, tokens * tiles, args, constants)]

@@ -1,0 +1,71 @@
+"""One token through a whole language model, in few kernels and with no Python state, so that it can be a CUDA graph."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from wgpui_kernels.ops.token_attention import token_attention
+from wgpui_kernels.ops.token_linear import token_linear
+from wgpui_models.routing.denoiser import Rope
+from wgpui_models.routing.language.layers import Heads, mixer_of, rope_of
+from wgpui_models.routing.language.static_cache import StaticCache
+
+
+class Step(NamedTuple):
+    """What a mixer needs besides its own layer and states."""
+
+    x: Tensor  # [batch, 1, width], before the layer's norm
+    norm: dict[str, Any]
+    rope: Rope
+    cache: StaticCache
+
+    def projected(self, *layers: nn.Module) -> Tensor:
+        """The normalised token through each layer, side by side."""
+        return token_linear(self.x, _weights(layers), **self.norm)
+
+    def added(self, mixed: Tensor, out: nn.Module) -> Tensor:
+        return token_linear(mixed.flatten(2), _weights([out]), residual=self.x)
+
+
+Mix = Callable[..., Tensor]  # (mixer, step, *its states): the token after the mixer's residual add
+
+
+class Family(NamedTuple):
+    norm: Callable[[Any], dict[str, Any]]  # a norm layer, as `token_linear` takes it
+    mixers: Mapping[type, Mix]
+
+
+def _weights(layers: Iterable[Any]) -> list[Tensor]:
+    return [layer.weight for layer in layers]
+
+
+def attention_step(heads: Heads) -> Mix:
+    def mix(layer: Any, step: Step, keys_and_values: Tensor) -> Tensor:
+        qkv = step.projected(layer.q_proj, layer.k_proj, layer.v_proj)
+        q, kv = qkv.tensor_split([layer.q_proj.out_features], -1)
+        q, _, gate = heads(layer, q, kv.chunk(2, -1)[0], step.rope)
+        place, key_mask = step.cache.place, step.cache.key_mask
+        keys_and_values.index_copy_(1, place, kv.unflatten(-1, keys_and_values.shape[2:]))
+        attended = token_attention(q, keys_and_values, place, key_mask, gate=gate, scale=layer.scaling)
+        return step.added(attended, layer.o_proj)
+
+    return mix
+
+
+def next_logits(
+    family: Family, model: Any, layers: Sequence[Any], cache: StaticCache, input_ids: Tensor, position_ids: Tensor
+) -> Tensor:
+    """Moves the cache's `place` on, and leaves its `length` to the caller."""
+    text = model.get_decoder()
+    x = text.embed_tokens(input_ids)
+    # Positions in time, height and width may follow the text's own.
+    rope = rope_of(*text.rotary_emb(x, position_ids[-3:] if position_ids.ndim == 3 else position_ids))
+    for layer, states in zip(layers, cache.states, strict=True):
+        mixer, mlp = mixer_of(layer), layer.mlp
+        x = family.mixers[type(mixer)](mixer, Step(x, family.norm(layer.input_layernorm), rope, cache), *states)
+        norm = family.norm(layer.post_attention_layernorm)
+        hidden = token_linear(x, _weights([mlp.gate_proj, mlp.up_proj]), swiglu=True, **norm)
+        x = token_linear(hidden, _weights([mlp.down_proj]), residual=x)
+    cache.place.add_(1)
+    return token_linear(x, _weights([model.lm_head]), **family.norm(text.norm))
