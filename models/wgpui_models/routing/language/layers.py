@@ -15,7 +15,7 @@ from wgpui_kernels.ops.linear import linear, linear_by_weight
 from wgpui_kernels.ops.modulated_norm import modulated_norm
 from wgpui_kernels.ops.pointwise import swiglu_
 from wgpui_models.routing.binding import Forward, has_hooks, routed, stock_forward
-from wgpui_models.routing.denoiser import Rope
+from wgpui_models.routing.projections import Rope
 
 # (attention layer, q, k, rope): from the projections to q, k and any gate, as [batch, tokens, heads, head_dim].
 # It rotates them where they lie.
