@@ -21,8 +21,11 @@ LEAST_G = tl.constexpr(-128.0)  # its exponential is 0 already, and an infinity 
 
 @triton.jit
 def _split(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
-    rounded = x.to(dtype)
-    return rounded, (x - rounded.to(tl.float32)).to(dtype)
+    if dtype == tl.bfloat16:  # a mask, since a round trip through bf16 compiles to slow conversions
+        leading = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        leading = x.to(dtype).to(tl.float32)
+    return leading.to(dtype), (x - leading).to(dtype)
 
 
 @triton.jit
@@ -172,16 +175,20 @@ def scan_chunks(
     in_state = (feature[:, None] < KEY_DIM) & (column < VALUE_DIM)
     state = tl.load(cells, in_state, other=0.0)
     zeros = tl.zeros((CHUNK, COLUMNS), tl.float32)
+    q_step, k_step, v_step = q_stride * UNIT, k_stride * UNIT, v_stride * UNIT
+    out_step = heads.to(tl.int64) * VALUE_DIM
+    q_tile, k_tile = q_ptr + row * q_step + key_part, k_ptr + row * k_step + key_part
+    v_tile, out_tile = v_ptr + row * v_step + value_part, out_ptr + row * out_step + value_part
 
     for chunk in range(tl.cdiv(length, CHUNK)):
-        token, live = start + chunk * CHUNK + row, chunk * CHUNK + row < length
+        token, live = start + chunk * CHUNK, row < length - chunk * CHUNK
         in_key, in_value = live & (feature[None, :] < KEY_DIM), live & (column < VALUE_DIM)
         slot = (first_chunk + chunk).to(tl.int64) * heads + head
         factors = factors_ptr + slot * (4 * CHUNK)
-        squares = squares_ptr + slot * (2 * PARTS * CHUNK * CHUNK) + row * CHUNK + index[None, :]
-        k = tl.load(k_ptr + token * k_stride * UNIT + key_part, in_key, other=0.0)
-        q = tl.load(q_ptr + token * q_stride * UNIT + key_part, in_key, other=0.0)
-        v = tl.load(v_ptr + token * v_stride * UNIT + value_part, in_value, other=0.0)
+        squares = squares_ptr + slot * (2 * PARTS * CHUNK * CHUNK) + (row * CHUNK + index[None, :])
+        k = tl.load(k_tile + token * k_step, in_key, other=0.0)
+        q = tl.load(q_tile + token * q_step, in_key, other=0.0)
+        v = tl.load(v_tile + token * v_step, in_value, other=0.0)
         read, query = tl.load(factors + index), tl.load(factors + CHUNK + index)
         write, decay = tl.load(factors + 2 * CHUNK + index), tl.load(factors + 4 * CHUNK - 1)
 
@@ -191,5 +198,5 @@ def scan_chunks(
         out = _stored_times(squares + PARTS * CHUNK * CHUNK, corrections, recalled * query[:, None])
         written, written_rest = _split(corrections * write[:, None], k.dtype)
         state = _times_split(tl.trans(k), written, written_rest, state * decay)
-        tl.store(out_ptr + token * heads * VALUE_DIM + value_part, out.to(out_ptr.dtype.element_ty), in_value)
+        tl.store(out_tile + token * out_step, out.to(out_ptr.dtype.element_ty), in_value)
     tl.store(cells, state, in_state)
