@@ -85,7 +85,9 @@ def _device_and_kernels() -> Iterator[Finding]:
         yield Finding("device", "warning", f"{cause} Jobs run on the CPU, which suits only the starter models.", fix)
     for family in status.families:
         name = f"kernels: {family['name']}"
-        if not family["available"]:
+        if family["optional"] and not family["available"]:
+            yield Finding(name, "ok", f"Optional, and not in use: {family['reason']}. {family['fix'] or ''}".strip())
+        elif not family["available"]:
             yield Finding(name, "warning", family["reason"], family["fix"])
         elif family["interpreted"]:
             yield Finding(name, "warning", "Runs in the interpreter, very slowly.", "Unset TRITON_INTERPRET.")

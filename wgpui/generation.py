@@ -1,7 +1,7 @@
 """From what the user typed to a queued generate job: the steps that the page and the command share."""
 
 import hashlib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ class Plan:
     spec: ModelSpec
     request: Request
     notes: list[str]
+    vram: float | None = None  # the budget in GB
+    enhanced: dict[str, dict[str, Any]] = field(default_factory=dict)  # an `enhancing.origin` for prompt or lyrics
 
     @property
     def shape(self) -> str:
@@ -72,7 +74,8 @@ def plan(request: Request) -> Plan:
 
 def submit(store: JobStore, planned: Plan, policy: Policy | None = None) -> Job:
     request = with_inputs_kept(store.home, planned.request)
-    return store.submit("generate", {"request": asdict(request), "notes": planned.notes}, policy)
+    about = {"notes": planned.notes, "vram": planned.vram, "enhanced": planned.enhanced}
+    return store.submit("generate", {"request": asdict(request), **about}, policy)
 
 
 def with_inputs_kept(home: Home, request: Request) -> Request:

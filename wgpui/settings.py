@@ -1,12 +1,15 @@
-"""The remembered kernel policy. Each job takes a copy when it is queued, so a later change does not reach it."""
+"""The remembered kernel policy and preferences. A job takes a copy when it is queued, so no later change reaches it."""
 
+import threading
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from wgpui.files import Format
 from wgpui.home import Home
 from wgpui_models.errors import Refusal
 
 SETTINGS = Format("wgpui-settings", 1)
+_saving = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,7 @@ class Policy:
 
 
 def load_policy(home: Home) -> Policy:
-    if not home.settings.exists():
-        return Policy()
-    stored = SETTINGS.read(home.settings).get("policy", {})
+    stored = _read(home).get("policy", {})
     try:
         return Policy(**stored).checked()
     except (TypeError, AttributeError, Refusal) as error:
@@ -43,5 +44,30 @@ def load_policy(home: Home) -> Policy:
 
 
 def save_policy(home: Home, policy: Policy) -> None:
-    others = SETTINGS.read(home.settings) if home.settings.exists() else {}
-    SETTINGS.write(home.settings, {**others, "policy": asdict(policy.checked())}, indent=2)
+    save_preferences(home, policy=asdict(policy.checked()))
+
+
+@dataclass(frozen=True)
+class Preferences:
+    vram: float | None = None  # the budget in GB; None is whatever is free
+    enhancer: str | None = None
+    folders: list[str] = field(default_factory=list)  # where to look for models, besides the Hugging Face cache
+
+
+def load_preferences(home: Home) -> Preferences:
+    stored = _read(home)
+    kinds: dict[str, Any] = {"vram": int | float, "enhancer": str, "folders": list}
+    found = {name: stored[name] for name in kinds if stored.get(name) is not None}
+    for name, value in found.items():
+        if not isinstance(value, kinds[name]) or (name == "folders" and not all(isinstance(v, str) for v in value)):
+            raise Refusal(f'{home.settings} cannot be used; mend or delete it. Its "{name}" is of the wrong kind.')
+    return Preferences(**found)
+
+
+def save_preferences(home: Home, **changes: object) -> None:
+    with _saving:
+        SETTINGS.write(home.settings, _read(home) | changes, indent=2)
+
+
+def _read(home: Home) -> dict[str, Any]:
+    return SETTINGS.read(home.settings) if home.settings.exists() else {}

@@ -19,7 +19,7 @@ from wgpui.compare.summary import CompareSummary
 from wgpui.jobs import State
 from wgpui.media.video import read_frames, read_sound
 from wgpui.panel import exports, history, requests
-from wgpui.panel.probing import TILED, Probes
+from wgpui.panel.probing import Probes
 from wgpui.panel.results import result_of
 from wgpui.panel.runs import runs_of
 from wgpui.panel.stored_tuning import action_outcome, read_listing, status_of
@@ -234,7 +234,7 @@ def test_a_decode_that_does_not_fit_is_timed_in_tiles_on_both_sides(store, run, 
 
     with pipe.vae.decoder.register_forward_pre_hook(too_big):
         job = run(compare(store, "native", "stock", quick=True))
-    assert TILED in job.result["notes"]
+    assert any("decode stage ran out of GPU memory" in note for note in job.result["notes"])
     assert set(tiled) == {True}
     assert not pipe.vae.use_tiling
 

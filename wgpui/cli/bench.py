@@ -25,10 +25,13 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"\n{figures.machine_line(machine['device'])}")
     if limits := machine["limits"]:
         print(f"Measured limits: {figures.digits(limits['tflops'])} TFLOP/s, {figures.digits(limits['gb_per_s'])} GB/s")
+    cases = bench_summary.cases_of(job.result)
+    families = ["native", "triton", *bench_summary.further_families(cases)]
     rows = [
-        (case.op, case.case, figures.ms(case.ms("native")), figures.ms(case.ms("triton")), case.outcome, *case.rates)
-        for case in bench_summary.cases_of(job.result)
+        (case.op, case.case, *(figures.ms(case.ms(name)) for name in families), case.outcome, *case.rates)
+        for case in cases
     ]
-    heading = ("OP", "CASE", "NATIVE", "TRITON", "TRITON IS", "BEST TFLOP/S", "BEST GB/S")
-    print(f"\n{table([heading, *rows], right=[2, 3, 5, 6])}\n")
+    heading = ("OP", "CASE", *map(str.upper, families), "TRITON IS", "BEST TFLOP/S", "BEST GB/S")
+    figure_columns = [at for at, title in enumerate(heading) if title not in ("OP", "CASE", "TRITON IS")]
+    print(f"\n{table([heading, *rows], right=figure_columns)}\n")
     print("\n".join([*bench_summary.remarks(job.result), bench_summary.CUT_DOWN]))

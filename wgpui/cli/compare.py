@@ -8,7 +8,7 @@ from wgpui.cli.follow import follow
 from wgpui.cli.models import ensure_downloaded
 from wgpui.cli.terminal import print_json, printable, say, table
 from wgpui.compare import request as comparison
-from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES
+from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES, side_named
 from wgpui.compare.summary import CompareSummary
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore, State
@@ -19,7 +19,8 @@ from wgpui_models.errors import GenerationFailed, Refusal
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_request_arguments(parser)
-    sides = parser.add_argument_group("the sides", "; ".join(f"{name}: {side.title}" for name, side in SIDES.items()))
+    listed = "; ".join(f"{name}: {side.title}" for name, side in SIDES.items())
+    sides = parser.add_argument_group("the sides", f"{listed}; or another kernel family that `doctor` lists.")
     sides.add_argument("--left", metavar="SIDE", default=DEFAULT_LEFT, help="default: %(default)s")
     sides.add_argument("--right", metavar="SIDE", default=DEFAULT_RIGHT, help="default: %(default)s")
     length = parser.add_mutually_exclusive_group()
@@ -61,7 +62,7 @@ def _compare(store: JobStore, arguments: argparse.Namespace) -> Job:
     rows = [
         ("Model", planned.clip.spec.title),
         ("Size", planned.clip.shape),
-        ("Sides", f"{SIDES[planned.left].title} against {SIDES[planned.right].title}"),
+        ("Sides", f"{side_named(planned.left).title} against {side_named(planned.right).title}"),
         *(("Note", note) for note in planned.clip.notes),
     ]
     say(table(rows, indent="") + "\n")
@@ -93,8 +94,9 @@ def _print_summary(summary: CompareSummary, report: Path) -> None:
     ]
     if stages:
         print(f"\n{table([('STAGE', *titles, 'NOISE', 'RESULT', 'PEAK VRAM'), *stages], right=[1, 2, 3])}")
+    heading = "OP, IN BOTH CALLS" if summary.is_text else "OP, IN ONE CALL AND ONE DECODE"
     ops = [(race.op, *map(figures.ms, race.ms), summary.outcome(race)) for race in summary.op_races]
-    print(f"\n{table([('OP, IN ONE CALL AND ONE DECODE', *titles, 'RESULT'), *ops], right=[1, 2])}")
+    print(f"\n{table([(heading, *titles, 'RESULT'), *ops], right=[1, 2])}")
     if kept := [(title, row.op, f"{row.calls} of {calls}", row.why) for title, row, calls in summary.kept_native]:
         print(f"\n{table([('NATIVE KEPT BY', 'OP', 'CALLS', 'WHY'), *kept], right=[2])}")
     for difference in summary.differences:

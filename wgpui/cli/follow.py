@@ -2,7 +2,7 @@
 
 import time
 
-from wgpui.cli.terminal import StatusLine, say
+from wgpui.cli.terminal import StatusLine, printable, say
 from wgpui.gpu import WorkerSlot
 from wgpui.jobs import Job, JobStore, State
 from wgpui.jobs.status_text import status_text
@@ -10,6 +10,7 @@ from wgpui.worker.supervisor import Supervisor
 from wgpui_models.errors import Cancelled, GenerationFailed
 
 POLL_SECONDS = 0.1
+DRAFT_LETTERS = 60
 
 
 def follow(store: JobStore, job: Job) -> Job:
@@ -40,6 +41,7 @@ def _watch(store: JobStore, job_id: int, supervisor: Supervisor, line: StatusLin
         if supervisor.trouble and not WorkerSlot(store.home, job.gpu).occupied():
             store.finish(job_id, State.FAILED, error=supervisor.trouble)
         progress = job.progress
+        draft = progress.draft and f": {printable(' '.join(progress.draft.split())[-DRAFT_LETTERS:])}"
         tenths = 10 * progress.done // max(progress.total, 1)
-        line.show(status_text(store, job), (job.state, progress.stage, progress.compiling, tenths))
+        line.show(status_text(store, job) + draft, (job.state, progress.stage, progress.compiling, tenths))
         time.sleep(POLL_SECONDS)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from wgpui import generation, report
-from wgpui.cli import options
+from wgpui.cli import enhance, options
 from wgpui.cli.follow import follow
 from wgpui.cli.models import ensure_downloaded
 from wgpui.cli.terminal import print_json, say, table
@@ -20,11 +20,12 @@ from wgpui_models.errors import GenerationFailed
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_request_arguments(parser)
+    enhance.add_arguments(parser)
     options.add_policy_arguments(parser)
     parser.add_argument(
         "--output", metavar="FILE", help="where to put a copy: .mp4 for a video; .wav, .flac or .mp3 for audio"
     )
-    parser.add_argument("--yes", action="store_true", help="download the model, if need be, without asking")
+    parser.add_argument("--yes", action="store_true", help="download the models, if need be, without asking")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
@@ -35,7 +36,9 @@ def run(arguments: argparse.Namespace) -> None:
     home = Home.default()
     policy = options.policy_from(arguments, home)
     with JobStore(home) as store:
+        enhancements = enhance.plan(arguments, store, planned)
         ensure_downloaded(store, planned.spec, arguments.yes)
+        planned = enhance.enhanced(store, planned, enhancements, policy, arguments.yes)
         _announce(planned, policy, output)
         job = follow(store, generation.submit(store, planned, policy))
 
@@ -64,7 +67,9 @@ def _announce(planned: generation.Plan, policy: Policy, output: Path | None) -> 
     request = planned.request
     rows = [
         ("Model", planned.spec.title),
+        ("Your prompt", planned.enhanced.get("prompt", {}).get("original")),
         ("Prompt", request.prompt),
+        ("Lyrics", "lyrics" in planned.enhanced and " / ".join(filter(None, str(request.lyrics).splitlines()))),
         ("Start image", request.image),
         ("Track", request.track),
         ("Length" if planned.spec.audio else "Size", planned.shape),
@@ -83,6 +88,7 @@ def _print_json(job: Job, home: Home, path: Path) -> None:
             "version": 1,
             "job": job.id,
             "request": job.request["request"],
+            "enhanced": job.request["enhanced"],
             "policy": asdict(job.policy),
             **job.result,
             report.medium_of(job.result): str(path),

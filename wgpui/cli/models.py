@@ -5,13 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from wgpui import units
+from wgpui.any_model import AnyModel, download_size, is_downloaded, submit_download
 from wgpui.cli.follow import follow
 from wgpui.cli.terminal import confirm, print_json, say, table
 from wgpui.home import Home
 from wgpui.jobs import JobStore
-from wgpui.settings import Policy
 from wgpui_models.catalog import CATALOG, SYNTHETIC, ModelSpec, resolve
-from wgpui_models.download import download_size, is_downloaded
 from wgpui_models.errors import Refusal
 from wgpui_models.hub import how_to_gain_access
 
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def ensure_downloaded(store: JobStore, spec: ModelSpec, agreed: bool) -> None:
+def ensure_downloaded(store: JobStore, spec: AnyModel, agreed: bool) -> None:
     """Shows the size and the licence, asks unless the user has `agreed`, then downloads."""
     if is_downloaded(spec):
         return
@@ -64,7 +63,7 @@ def ensure_downloaded(store: JobStore, spec: ModelSpec, agreed: bool) -> None:
         say(offer)
     elif not confirm(f"{offer}\nDownload it?"):
         raise Refusal(f"{offer} Nothing was downloaded; add --yes to agree.")
-    follow(store, store.submit("download", {"model": spec.name}, Policy()))
+    follow(store, submit_download(store, spec))
 
 
 def _availability(spec: ModelSpec) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from wgpui.home import Home
 from wgpui.media.lyrics import read_lyrics
 from wgpui.settings import Policy, load_policy
+from wgpui_models import loras, presets
 from wgpui_models.catalog import CATALOG, OPTIONS, STARTER
 from wgpui_models.errors import Refusal
 from wgpui_models.music import TASKS
@@ -29,6 +30,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--guidance", type=float, help="how closely to follow the prompt; 1 turns guidance off")
     group.add_argument("--seed", type=int, help="default: a random one")
     add_option_arguments(parser)
+    add_file_arguments(parser)
     _add_music_arguments(parser)
 
 
@@ -56,6 +58,26 @@ def add_option_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name}", choices=list(option.choices), help=help_text)
 
 
+def add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "files of your own", "For Wan, LTX-Video and LTX-2. They are used where they lie."
+    )
+    group.add_argument(
+        "--lora",
+        dest="loras",
+        action="append",
+        default=[],
+        type=loras.parse,
+        metavar="FILE[:STRENGTH][:high|low]",
+        help="repeat it for several; high or low names one of A14B's two experts",
+    )
+    group.add_argument(
+        "--preset",
+        choices=[*presets.PRESETS, presets.NONE],
+        help="steps and guidance for distilled weights; default: as a LoRA's name suggests",
+    )
+
+
 def options_from(arguments: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
 
@@ -77,7 +99,9 @@ def _lyrics_from(arguments: argparse.Namespace) -> str | None:
 
 def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("kernels", "The default is what the app's settings hold: at first auto, exact.")
-    group.add_argument("--kernels", metavar="FAMILY", help="auto, triton, native or stock, for every op")
+    group.add_argument(
+        "--kernels", metavar="FAMILY", help="for every op: auto, triton, native, stock, or another that `doctor` lists"
+    )
     group.add_argument("--precision", metavar="P", help="exact")
 
 

@@ -1,6 +1,6 @@
 """Each side's error against the stock model in fp32, beside the error that stock itself makes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,12 @@ from torch import Tensor
 
 import wgpui_kernels as kernels
 from wgpui.compare.differences import relative_error
+from wgpui.panel.clip_probes import ClipProbes
 from wgpui.panel.probing import Probes, Switch
 from wgpui_kernels.accuracy import TIMES_STOCK_ERROR
 from wgpui_models import probes as model_probes
+from wgpui_models.enhancer.loading import LoadedEnhancer
+from wgpui_models.enhancer.probes import read_truth
 from wgpui_models.errors import GenerationFailed
 from wgpui_models.request import Request
 from wgpui_models.spec import TRACK_FIELDS
@@ -31,7 +34,7 @@ def shortened(request: Request) -> Request:
 
 
 def against_fp32(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[str, Any] | None:
-    """{"errors": by side and for stock, "limit", "frames" or "seconds"}, or None if fp32 does not fit in memory."""
+    """{"errors": by side and for stock, "limit", and the length}, or None if fp32 does not fit in memory."""
     try:
         return _measure(probes, part, {"stock": lambda: kernels.use("stock"), **switches})
     except torch.OutOfMemoryError:
@@ -41,9 +44,24 @@ def against_fp32(probes: Probes, part: str, switches: Mapping[str, Switch]) -> d
 
 
 def _measure(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[str, Any]:
-    context, loaded, short = probes.context, probes.loaded, shortened(probes.request)
+    context = probes.context
     context.stop_if_cancelled()
     context.progress("checking_accuracy", detail=f"{part} in fp32")
+    call, truth, length = _call_and_truth(probes, part)
+    errors = {}
+    for name, switch in switches.items():
+        context.stop_if_cancelled()
+        with switch(), probes.watching():
+            errors[name] = relative_error(_finite(call(), part, name), _finite(truth, part, "fp32"))
+    return {"errors": errors, "limit": max(TIMES_STOCK_ERROR * errors["stock"], FP32_MODEL_ERROR), **length}
+
+
+def _call_and_truth(probes: Probes, part: str) -> tuple[Callable[[], Tensor], Tensor, dict[str, Any]]:
+    if not isinstance(probes, ClipProbes):
+        assert isinstance(probes.loaded, LoadedEnhancer)
+        tokens = probes.context.job.request["request"]["prompt_tokens"]
+        return probes.calls[part], read_truth(probes.loaded, tokens), {"tokens": tokens}
+    loaded, short = probes.loaded, shortened(probes.request)
     if part == "denoiser":
         call, truth = model_probes.denoiser_call(loaded, short), model_probes.denoiser_truth(loaded, short)
         frames = short.frames
@@ -51,13 +69,7 @@ def _measure(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[
         call = model_probes.decode_call(loaded, short, loaded.family.SHORT_DECODE)
         truth = model_probes.decode_truth(loaded, short, loaded.family.SHORT_DECODE)
         frames = truth.shape[2]
-    errors = {}
-    for name, switch in switches.items():
-        context.stop_if_cancelled()
-        with switch(), probes.watching():
-            errors[name] = relative_error(_finite(call(), part, name), _finite(truth, part, "fp32"))
-    length = {"seconds": short.seconds} if loaded.spec.audio else {"frames": frames}
-    return {"errors": errors, "limit": max(TIMES_STOCK_ERROR * errors["stock"], FP32_MODEL_ERROR), **length}
+    return call, truth, {"seconds": short.seconds} if loaded.spec.audio else {"frames": frames}
 
 
 def _finite(output: Tensor, part: str, name: str) -> Tensor:

@@ -8,11 +8,12 @@ import numpy as np
 
 from wgpui.compare import differences, spectrograms
 from wgpui.compare.accuracy import shortened
-from wgpui.compare.sides import POSITIONS, SIDES
+from wgpui.compare.sides import POSITIONS, side_named
 from wgpui.generation import open_inputs
 from wgpui.media.audio import write_audio
 from wgpui.media.video import write_video
-from wgpui.panel.probing import Probes, Switch, in_turn
+from wgpui.panel.clip_probes import ClipProbes
+from wgpui.panel.probing import Switch, in_turn
 from wgpui_models import generation
 from wgpui_models.generation import Clip
 from wgpui_models.sound import Sound
@@ -30,7 +31,7 @@ class Runs:
         return {"stage_seconds": self.stage_seconds, "peak_vram": self.clip.peak_vram, "repeatable": self.repeatable}
 
 
-def generate_in_turn(probes: Probes, switches: Mapping[str, Switch], rounds: int) -> dict[str, Runs]:
+def generate_in_turn(probes: ClipProbes, switches: Mapping[str, Switch], rounds: int) -> dict[str, Runs]:
     """The probes have warmed the denoiser and the decoder at full size. A short clip warms the rest."""
     context, request = probes.context, probes.request
     inputs = open_inputs(context.home, request, probes.loaded.spec)
@@ -43,7 +44,7 @@ def generate_in_turn(probes: Probes, switches: Mapping[str, Switch], rounds: int
 
     runs: dict[str, Runs] = {}
     for number, name in enumerate(in_turn(list(switches), rounds), start=1):
-        label = f"{SIDES[name].title}, run {number} of {2 * rounds}"
+        label = f"{side_named(name).title}, run {number} of {2 * rounds}"
 
         def progress(stage: str, done: int, total: int, label: str = label) -> None:
             context.progress(stage, done, total, label)
@@ -54,11 +55,13 @@ def generate_in_turn(probes: Probes, switches: Mapping[str, Switch], rounds: int
         side.stage_seconds.append(clip.stage_seconds)
         if clip is not side.clip:
             side.repeatable = side.repeatable is not False and np.array_equal(clip.content, side.clip.content)
-        probes.notes += [note for note in (f"{SIDES[name].title}: {n}" for n in clip.notes) if note not in probes.notes]
+        probes.notes += [
+            note for note in (f"{side_named(name).title}: {n}" for n in clip.notes) if note not in probes.notes
+        ]
     return runs
 
 
-def decoded_by_both(probes: Probes, clip: Clip, switches: Mapping[str, Switch]) -> list[np.ndarray]:
+def decoded_by_both(probes: ClipProbes, clip: Clip, switches: Mapping[str, Switch]) -> list[np.ndarray]:
     """The left side's latents through each decoder. Its frames serve as they are, but its sound has been levelled."""
     probes.context.progress("checking_accuracy", detail="the same latents on both sides")
     decoded = [] if probes.loaded.spec.audio else [clip.frames]
@@ -68,7 +71,7 @@ def decoded_by_both(probes: Probes, clip: Clip, switches: Mapping[str, Switch]) 
     return decoded
 
 
-def save_sounds(probes: Probes, left: Clip, right: Clip) -> tuple[dict[str, Any], float]:
+def save_sounds(probes: ClipProbes, left: Clip, right: Clip) -> tuple[dict[str, Any], float]:
     """The files of both sounds and three spectrograms, and the distance between the two sides' spectrograms."""
     assert left.sound and right.sound
     context, rate = probes.context, left.sound.rate
@@ -86,7 +89,7 @@ def save_sounds(probes: Probes, left: Clip, right: Clip) -> tuple[dict[str, Any]
     return files | {"scale": spectrograms.scale(rate)}, spectrograms.distance_db(levels["left"], levels["right"])
 
 
-def save_videos(probes: Probes, left: Clip, right: Clip, rms_levels: float) -> dict[str, Any]:
+def save_videos(probes: ClipProbes, left: Clip, right: Clip, rms_levels: float) -> dict[str, Any]:
     context, gain = probes.context, differences.gain_for(rms_levels)
     clips = {name: (clip.frames, clip.sound) for name, clip in zip(POSITIONS, (left, right), strict=True)}
     clips["difference"] = differences.amplified(left.frames, right.frames, gain), None

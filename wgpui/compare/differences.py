@@ -41,6 +41,11 @@ def between_sounds(left: Tensor, right: Tensor) -> dict[str, float | None]:
     return {"snr_db": -20 * math.log10(error) if error else None}
 
 
+def between_tokens(left: Tensor, right: Tensor) -> dict[str, int]:
+    """How many are the same before the first that differs."""
+    return {"same": int((left == right).cumprod(0).sum()), "of": len(left)}
+
+
 def between_contents(left: np.ndarray, right: np.ndarray) -> dict[str, float | None]:
     """Of two clips: frames, or samples."""
     if left.dtype == np.uint8:

@@ -1,20 +1,24 @@
 """The steps of a comparison, each of which adds its figures to the result."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from torch import Tensor
+
 from wgpui.compare import accuracy, differences
-from wgpui.compare.sides import POSITIONS, SIDES, uses_triton
+from wgpui.compare.sides import POSITIONS, side_named, uses_triton
 from wgpui.compare.switches import switch_for
-from wgpui.panel import tuning
-from wgpui.panel.probing import PARTS, Probes, Timed
+from wgpui.panel import figures, tuning
+from wgpui.panel.clip_probes import ClipProbes
+from wgpui.panel.probing import Probes, Timed
 from wgpui.panel.results import Result
 from wgpui.panel.verdict import LEAST_NOISE, judge
 from wgpui_models.errors import Cancelled
 
 PICTURE_RANGE = 2  # a decoder's output runs from -1 to 1
+ERROR_OF = {"denoiser": "one_call", "decode": "same_latent", "read": "one_call", "write": "same_tokens"}
 STOCK_STAGES = ("text", "upsample")  # the same code on both sides
 
 
@@ -24,7 +28,7 @@ class Measurement:
         job = self.context.job
         self.names = [job.request[position] for position in POSITIONS]
         self.switches = {name: switch_for(name, probes, job.policy.precision) for name in self.names}
-        self.sides: dict[str, Result] = {name: {"name": name, "title": SIDES[name].title} for name in self.names}
+        self.sides: dict[str, Result] = {name: {"name": name, "title": side_named(name).title} for name in self.names}
         self.result: Result = {
             "sides": dict(zip(POSITIONS, self.sides.values(), strict=True)),
             "tuned": None,
@@ -40,8 +44,7 @@ class Measurement:
         """Whatever is tuned already is reused, which costs one pass."""
         if not any(map(uses_triton, self.names)):
             return
-        short = Probes(self.context, self.probes.loaded, self.probes.request, self.probes.loaded.family.tuning_frames)
-        short.notes = self.probes.notes
+        short = self.probes.shortened()
         report = tuning.tune(short)
         if report["cancelled"]:
             raise Cancelled
@@ -52,35 +55,42 @@ class Measurement:
             "reused": sum(row["reused"] for row in results),
             "seconds": report["seconds"],
         }
-        self.result["compiles"] = short.compile_log()["compiles"]
+        self.result["compiles"] = [] if short is self.probes else short.compile_log()["compiles"]
 
     def time_calls(self) -> None:
         timed = {name: Timed() for name in self.names}
-        for part in PARTS:
+        parts = list(self.probes.calls)
+        for part in parts:
             left, right = self.probes.warm_up(part, self.switches, timed).values()
-            if part == "denoiser":
-                self.result["errors"]["one_call"] = {"relative": differences.relative_error(right, left)}
-            elif self.probes.loaded.spec.audio:
-                self.result["errors"]["same_latent"] = differences.between_sounds(left, right)
-            else:
-                self.result["errors"]["same_latent"] = differences.between_pictures(left, right, PICTURE_RANGE)
+            self.result["errors"][ERROR_OF[part]] = self._difference(part, left, right)
             del left, right
             self.probes.time(part, self.switches, timed)
         for name, side in self.sides.items():
             side["calls"] = asdict(timed[name])
             side["run"] = self.probes.recorded(name, self.switches[name], timed[name].peak_vram)
-            extra = sum(timed[name].first_s[part] - statistics.median(timed[name].seconds[part]) for part in PARTS)
+            extra = sum(timed[name].first_s[part] - statistics.median(timed[name].seconds[part]) for part in parts)
             side["compile_s"] = max(extra, 0) if name == "compile" else None
-        for part in PARTS:
+        for part in parts:
             self.result["calls"][part] = self._verdict([timed[name].seconds[part] for name in self.names])
 
+    def _difference(self, part: str, left: Tensor, right: Tensor) -> Mapping[str, Any]:
+        if part == "write":
+            return differences.between_tokens(left, right)
+        if part != "decode":
+            return {"relative": differences.relative_error(right, left)}
+        if figures.is_audio(self.context.job.request["request"]):
+            return differences.between_sounds(left, right)
+        return differences.between_pictures(left, right, PICTURE_RANGE)
+
     def check_accuracy(self) -> None:
-        for part, error in zip(PARTS, ("one_call", "same_latent"), strict=True):
-            self.result["errors"][error]["fp32"] = accuracy.against_fp32(self.probes, part, self.switches)
+        for part in self.probes.calls:
+            if part != "write":  # whose output is tokens
+                self.result["errors"][ERROR_OF[part]]["fp32"] = accuracy.against_fp32(self.probes, part, self.switches)
 
     def generate(self, rounds: int) -> None:
         from wgpui.compare import clips  # brings in PyAV, which a quick comparison does without
 
+        assert isinstance(self.probes, ClipProbes)
         left, right = runs = list(clips.generate_in_turn(self.probes, self.switches, rounds).values())
         for side, side_runs in zip(self.sides.values(), runs, strict=True):
             side["clips"] = side_runs.to_dict()

@@ -3,9 +3,10 @@
 from dataclasses import asdict, dataclass
 
 from wgpui import generation
-from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES, side_name
+from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, side_name, side_named
 from wgpui.jobs import Job, JobStore
-from wgpui.panel.requests import plan_probes, tuned_policy
+from wgpui.panel.requests import TokenPlan, plan_probes, tuned_policy
+from wgpui_models.enhancer import catalog as enhancers
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
 
@@ -14,7 +15,7 @@ DEFAULT_ROUNDS, MAX_ROUNDS = 2, 9
 
 @dataclass(frozen=True)
 class Comparison:
-    clip: generation.Plan
+    clip: generation.Plan | TokenPlan
     left: str
     right: str
     quick: bool
@@ -30,17 +31,21 @@ def plan(
 ) -> Comparison:
     left, right = side_name(left), side_name(right)
     if left == right:
-        raise Refusal(f"Both sides are {SIDES[left].title}. Choose two different ones.")
+        raise Refusal(f"Both sides are {side_named(left).title}. Choose two different ones.")
     if not 1 <= rounds <= MAX_ROUNDS:
         raise Refusal(f"Each side can run from 1 to {MAX_ROUNDS} times, not {rounds}.")
+    if enhancers.known(request.model):
+        if "compile" in (left, right):
+            raise Refusal("torch.compile is not offered for a prompt enhancer. Compare with stock.")
+        quick = True
     if quick:
         return Comparison(plan_probes(request), left, right, True, 0)
     return Comparison(generation.plan(request), left, right, False, rounds)
 
 
 def submit(store: JobStore, planned: Comparison) -> Job:
-    request = generation.with_inputs_kept(store.home, planned.clip.request)
+    clip = planned.clip
+    request = clip.request if isinstance(clip, TokenPlan) else generation.with_inputs_kept(store.home, clip.request)
     choices = {name: getattr(planned, name) for name in ("left", "right", "quick", "rounds")}
-    return store.submit(
-        "compare", {"request": asdict(request), "notes": planned.clip.notes, **choices}, tuned_policy(store)
-    )
+    asked = {"request": asdict(request), "notes": clip.notes, "vram": clip.vram, **choices}
+    return store.submit("compare", asked, tuned_policy(store))

@@ -10,6 +10,7 @@ class Side:
     title: str
     family: str  # of the kernel policy
     summary: str
+    optional: bool = False  # its library may be absent
 
 
 SIDES = {
@@ -24,12 +25,25 @@ DEFAULT_LEFT, DEFAULT_RIGHT = "native", "auto"
 POSITIONS = ("left", "right")
 
 
+def all_sides() -> dict[str, Side]:
+    """With a side for each further family of the kernel package, which brings in torch."""
+    import wgpui_kernels as kernels
+
+    optional = kernels.OPTIONAL_FAMILIES.items()
+    return SIDES | {name: Side(family.title, name, family.summary, optional=True) for name, family in optional}
+
+
+def side_named(name: str) -> Side:
+    """A stored comparison may name a family that this version lacks."""
+    return all_sides().get(name) or Side(name, name, "", True)
+
+
 def side_name(typed: str) -> str:
     name = typed.strip().lower()
-    if (name := ALIASES.get(name, name)) not in SIDES:
-        raise Refusal(f"There is no side named {typed!r}. Choose from {', '.join(SIDES)}.")
+    if (name := ALIASES.get(name, name)) not in all_sides():
+        raise Refusal(f"There is no side named {typed!r}. Choose from {', '.join(all_sides())}.")
     return name
 
 
 def uses_triton(name: str) -> bool:
-    return SIDES[name].family in ("auto", "triton")
+    return side_named(name).family not in ("native", "stock")

@@ -13,6 +13,7 @@ from wgpui.report import NO_FIGURE
 from wgpui_models.catalog import OPTIONS
 
 OP_NOISE = 0.05  # each op's time comes from one pass
+CALL_TITLES = {"denoiser": "One denoiser call", "decode": "One decode", "read": "Reading", "write": "A whole reply"}
 UNSEEN_DB = 40
 UNHEARD_DB = 40  # a difference of a hundredth of the sound
 
@@ -66,7 +67,7 @@ class CompareSummary:
     def __init__(self, job: Job) -> None:
         self.job, self.result, self.request = job, result_of(job), job.request["request"]
         self.quick: bool = job.request["quick"]
-        self.is_audio = figures.is_audio(self.request)
+        self.is_audio, self.is_text = figures.is_audio(self.request), figures.is_text(self.request)
         self.sides = [self.result["sides"][position] for position in POSITIONS]
         self.names = [side["name"] for side in self.sides]
         self.runs = runs_of(job)
@@ -79,6 +80,8 @@ class CompareSummary:
     def subject(self) -> str:
         request = self.request
         parts = [self.result["model_title"], figures.clip_size(request), self.result["dtype"]]
+        if self.is_text:
+            return " · ".join(parts)
         sampling = [figures.counted(request["steps"], "step"), f"seed {request['seed']}"]
         parts += [OPTIONS[name].choices[value].title.lower() for name, value in request.get("options", {}).items()]
         return " · ".join([*parts, *(["quick mode"] if self.quick else sampling)])
@@ -88,7 +91,7 @@ class CompareSummary:
         peaks = [side["calls"]["peak_vram"] for side in self.sides]
         return [
             _race(
-                "One decode" if part == "decode" else figures.part_title(part),
+                CALL_TITLES[part],
                 verdict,
                 len(self.sides[0]["calls"]["seconds"][part]),
                 [peak.get(part) for peak in peaks],
@@ -126,12 +129,13 @@ class CompareSummary:
             return "A tie: both sides ran the same native kernels."
         if not self.quick:
             return f"{self._claim(self.stage_races[-1])} on the whole clip."
-        denoiser, decode = self.call_races
-        if denoiser.winner is None and decode.winner is None:
-            return f"{self._claim(denoiser)} on the denoiser and on the decode."
-        if denoiser.winner == decode.winner:
-            return f"{self._claim(denoiser)} on the denoiser, and {decode.margin:.2f}× faster on the decode."
-        return f"{self._claim(denoiser)} on the denoiser. {self._claim(decode)} on the decode."
+        first, second = self.call_races
+        one, other = ("reading", "a whole reply") if self.is_text else ("the denoiser", "the decode")
+        if first.winner is None and second.winner is None:
+            return f"{self._claim(first)} on {one} and on {other}."
+        if first.winner == second.winner:
+            return f"{self._claim(first)} on {one}, and {second.margin:.2f}× faster on {other}."
+        return f"{self._claim(first)} on {one}. {self._claim(second)} on {other}."
 
     def _claim(self, race: Race) -> str:
         if race.winner is None:
@@ -211,6 +215,8 @@ class CompareSummary:
 
     @property
     def differences(self) -> list[Difference]:
+        if self.is_text:
+            return self._text_differences()
         call, latent, whole = (self.result["errors"][name] for name in ("one_call", "same_latent", "whole_run"))
         figure, decoded, drift = (
             (_below, _audibility, _audio_drift) if self.is_audio else (_decibels, _visibility, _drift)
@@ -236,6 +242,22 @@ class CompareSummary:
             ),
         ]
 
+    def _text_differences(self) -> list[Difference]:
+        call, tokens = self.result["errors"]["one_call"], self.result["errors"]["same_tokens"]
+        return [
+            Difference(
+                "One call",
+                f"{figures.error(call['relative'])} apart" if call["relative"] else "Identical",
+                "The scores for the next token, after the same prompt. This is the figure to judge the kernels by.",
+                *self._against_fp32(call["fp32"]),
+            ),
+            Difference(
+                "The reply",
+                "Identical" if tokens["same"] == tokens["of"] else f"The same for {tokens['same']} of {tokens['of']}",
+                "The likeliest token each time. Where two are nearly tied, rounding picks one, and the replies part.",
+            ),
+        ]
+
     def _against_fp32(self, measured: dict[str, Any] | None) -> tuple[str, bool]:
         if measured is None:
             return "Not checked against fp32, which did not fit in memory.", False
@@ -246,9 +268,8 @@ class CompareSummary:
         )
         over = [title for name, title in titles.items() if errors[name] > limit]
         ruling = f"{' and '.join(over)} {'is' if len(over) == 1 else 'are'} over" if over else "Both are within"
-        length = (
-            units.audio_length(measured["seconds"]) if self.is_audio else figures.counted(measured["frames"], "frame")
-        )
+        unit = "token" if self.is_text else "frame"
+        length = units.audio_length(measured["seconds"]) if self.is_audio else units.count(measured[f"{unit}s"], unit)
         return f"Error against fp32, on {length}: {listed}. {ruling} the limit of {figures.error(limit)}.", bool(over)
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import wgpui_kernels as kernels
-from wgpui.compare.sides import SIDES
+from wgpui.compare.sides import side_named
+from wgpui.panel.clip_probes import ClipProbes
 from wgpui.panel.probing import Probes, Switch
 from wgpui_models.errors import Refusal
 from wgpui_models.loading import LoadedModel
@@ -20,8 +21,9 @@ RECOMPILE_LIMIT = 256  # a decoder's first, second and later frames each trace d
 
 def switch_for(name: str, probes: Probes, precision: str) -> Switch:
     if name == "compile":
+        assert isinstance(probes, ClipProbes)
         return _compiled(probes.loaded, probes.autoencoder.decoder)
-    return functools.partial(kernels.use, SIDES[name].family, precision)
+    return functools.partial(kernels.use, side_named(name).family, precision)
 
 
 def _compiled(loaded: LoadedModel, decoder: nn.Module) -> Switch:

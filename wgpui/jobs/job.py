@@ -21,6 +21,8 @@ STAGE_TITLES = {
     "decode": "Decoding",
     "sound": "Decoding the sound",
     "save": "Saving the file",
+    "read": "Reading the prompt",
+    "write": "Writing",
 }
 
 
@@ -45,6 +47,7 @@ class Progress:
     detail: str = ""
     ends_at: float | None = None  # when this stage should end, in seconds since the epoch
     compiling: str | None = None
+    draft: str = ""  # what the enhancer has written so far
 
     def __str__(self) -> str:
         parts = [stage_title(self.stage), self.detail]

@@ -1,5 +1,6 @@
 """A bench job's result as one row per case, native beside Triton."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ class Case:
     rows: dict[str, dict[str, Any]]  # by family
 
     def ms(self, family: str) -> float | None:
-        return self.rows[family]["ms"]
+        return self.rows[family]["ms"] if family in self.rows else None
 
     @property
     def fastest(self) -> dict[str, Any] | None:
@@ -47,12 +48,19 @@ def cases_of(result: Result) -> list[Case]:
     return list(cases.values())
 
 
+def further_families(cases: Sequence[Case]) -> list[str]:
+    """Optional ones that have a time to show."""
+    timed = {family for case in cases for family in case.rows if case.ms(family)}
+    return sorted(timed - {"native", "triton"})
+
+
 def remarks(result: Result) -> list[str]:
     """Why any time is missing."""
-    absence = figures.triton_absence(result["machine"])
+    machine, families = result["machine"], sorted({row["family"] for row in result["rows"]})
+    absent = {name: figures.absence(machine, name) for name in families} | {"triton": figures.triton_absence(machine)}
     missing = [
         f"{row['op']}, {row['case']}, on {row['family']}: {row['reason']}."
         for row in result["rows"]
-        if row["reason"] and not (absence and row["family"] == "triton")
+        if row["reason"] and not absent[row["family"]]
     ]
-    return [absence, *missing] if absence else missing
+    return [*filter(None, absent.values()), *missing]

@@ -66,22 +66,42 @@ def part_title(stage: str) -> str:
 
 
 def family_title(family: str) -> str:
-    return FAMILY_TITLES.get(family, family)
+    if family in FAMILY_TITLES:
+        return FAMILY_TITLES[family]
+    from wgpui_kernels import OPTIONAL_FAMILIES  # brings in torch
+
+    return OPTIONAL_FAMILIES[family].title if family in OPTIONAL_FAMILIES else family
 
 
 def launch(config: Mapping[str, int] | None) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items()) if config else ""
 
 
+def is_text(request: Mapping[str, Any]) -> bool:
+    """For an enhancer's tuning or comparison."""
+    return "new_tokens" in request
+
+
 def is_audio(request: Mapping[str, Any]) -> bool:
     """For a settled request, where every video has a frame count."""
-    return request["frames"] is None
+    return request.get("frames", 0) is None
 
 
 def clip_size(request: Mapping[str, Any]) -> str:
+    if "style" in request:
+        return request["style"]
+    if is_text(request):
+        return f"{request['prompt_tokens']} tokens read, {request['new_tokens']} written"
     if is_audio(request):
         return f"{units.audio_length(request['seconds'])} of audio"
     return f"{request['width']}×{request['height']}, {counted(request['frames'], 'frame')}"
+
+
+def probe_calls(request: Mapping[str, Any], short: bool = False) -> str:
+    """What a tuning or a comparison runs."""
+    if is_text(request):
+        return "one reading and one whole reply"
+    return f"one denoiser call and {'a short' if short else 'one'} decode"
 
 
 def versions(device: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -92,6 +112,14 @@ def versions(device: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def machine_line(device: Mapping[str, Any]) -> str:
     return " · ".join([device["name"], *(f"{name} {version}" for name, version in versions(device)[:-1])])
+
+
+def absence(machine: Mapping[str, Any], name: str) -> str | None:
+    """Why an optional family cannot run on this machine."""
+    family = next((family for family in machine["families"] if family["name"] == name), None)
+    if family is None or family["available"]:
+        return None
+    return f"The kernel family {name} is unavailable ({family['reason']}). {family['fix'] or ''}".strip()
 
 
 def triton_absence(machine: Mapping[str, Any]) -> str | None:

@@ -7,7 +7,7 @@ from wgpui.panel import figures
 from wgpui.panel.results import FORMATS
 
 MEASURING_KINDS = ("limits", "tune", "compare", "bench")
-COMPILING_KINDS = ("generate", "tune", "compare", "bench")
+COMPILING_KINDS = ("generate", "enhance", "tune", "compare", "bench")
 
 
 def readable(store: JobStore, *kinds: str, state: State | None = State.DONE) -> list[Job]:

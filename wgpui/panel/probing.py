@@ -1,27 +1,26 @@
-"""Times one denoiser call and one decode under several sets of kernels. For the worker: this touches the GPU."""
+"""Times a model's two main calls under several sets of kernels. For the worker: this touches the GPU."""
 
 import gc
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 import wgpui_kernels as kernels
 from wgpui.worker.context import JobContext
-from wgpui_models import probes
+from wgpui_kernels import graphs
 from wgpui_models.errors import GenerationFailed
-from wgpui_models.loading import LoadedModel
-from wgpui_models.request import Request
+
+if TYPE_CHECKING:
+    from wgpui_models.enhancer.loading import LoadedEnhancer
+    from wgpui_models.loading import LoadedModel
 
 T = TypeVar("T")
 Switch = Callable[[], AbstractContextManager[object]]  # puts one set of kernels in force
-
-PARTS = ("denoiser", "decode")
-TILED = "The decode did not fit in the GPU's memory, so it was timed in tiles."
 
 
 @dataclass
@@ -45,28 +44,30 @@ def in_turn(names: list[str], rounds: int) -> Iterator[str]:
 
 
 class Probes:
-    """A loaded model's two probes, and the compiles that running them causes."""
+    """A loaded model's two calls, by part, and the compiles that running them causes."""
 
-    def __init__(self, context: JobContext, loaded: LoadedModel, request: Request, latent_frames: int | None) -> None:
-        self.context, self.loaded, self.request = context, loaded, request
-        self.calls = {
-            "denoiser": probes.denoiser_call(loaded, request),
-            "decode": probes.decode_call(loaded, request, latent_frames),
-        }
-        self._job = probes.fitted_job(loaded, request)
-        self.autoencoder = loaded.family.autoencoder(loaded.pipe, self._job)
+    def __init__(
+        self, context: JobContext, loaded: "LoadedModel | LoadedEnhancer", calls: dict[str, Callable[[], Tensor]]
+    ) -> None:
+        self.context, self.loaded, self.calls = context, loaded, calls
         self.notes: list[str] = []
         self._watched: list[kernels.Recording] = []
 
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Keeps the weights where this size put them, and leaves the model clean however the job ends."""
-        was_pinned, self.loaded.pinned = self.loaded.pinned, True
-        try:
-            yield
-        finally:
-            self.loaded.pinned = was_pinned
-            self.loaded.clean_up()
+    @property
+    def placement(self) -> str:
+        return "all on the GPU" if self.loaded.device.type == "cuda" else "on the CPU"
+
+    def shortened(self) -> "Probes":
+        """The least that meets every op and shape."""
+        return self
+
+    def step_down(self, part: str) -> str | None:
+        """After running out of memory: makes the part need less and says how, or gives None if it cannot."""
+        return None
+
+    def in_place(self) -> AbstractContextManager[None]:
+        """For the whole job: the sets of kernels take turns, and each keeps its CUDA graphs."""
+        return graphs.across_policies()
 
     @contextmanager
     def watching(self) -> Iterator[kernels.Recording]:
@@ -89,26 +90,26 @@ class Probes:
         return result, time.perf_counter() - start
 
     def run(self, part: str) -> Tensor:
-        """A decode that does not fit is tiled from then on, as in a generation."""
-        self.context.stop_if_cancelled()
-        try:
-            return self.calls[part]()
-        except torch.OutOfMemoryError:
-            if part != "decode" or self.autoencoder.use_tiling:
-                raise
-        self.free_memory()
-        self.loaded.family.start_tiling(self.loaded.pipe, self._job)
-        self.notes.append(TILED)
-        return self.calls[part]()
+        """A call that does not fit runs on a leaner plan from then on, as in a generation."""
+        while True:
+            self.context.stop_if_cancelled()
+            try:
+                return self.calls[part]()
+            except torch.OutOfMemoryError as error:
+                exhausted = error.with_traceback(None)  # the traceback holds the attempt's tensors
+            self.free_memory()
+            if (note := self.step_down(part)) is None:
+                raise exhausted
+            self.notes.append(note)
 
     def free_memory(self) -> None:
-        self.loaded.family.reset(self.loaded.pipe)
+        graphs.drop()
         gc.collect()
         torch.cuda.empty_cache()
 
     def warm_up(self, part: str, switches: Mapping[str, Switch], timed: Mapping[str, Timed]) -> dict[str, Tensor]:
         """Returns each one's output, on the CPU."""
-        outputs, tiled = {}, TILED in self.notes
+        outputs, steps_down = {}, len(self.notes)
         for name, switch in switches.items():
             self.context.progress("warming_up", detail=f"{part}, {name}")
             with switch(), self.watching():
@@ -117,7 +118,7 @@ class Probes:
                 raise GenerationFailed(f"The {part} gave NaN or infinity on {name}, so its speed means nothing.")
             outputs[name] = output.cpu()
             del output
-        if tiled != (TILED in self.notes):  # whatever ran before the tiling began is cold again
+        if len(self.notes) != steps_down:  # whatever ran on the earlier plan is cold again
             return self.warm_up(part, switches, timed)
         return outputs
 
@@ -134,7 +135,7 @@ class Probes:
                 seconds = self.clocked(lambda: self.run(part))[1]
             timed[name].seconds.setdefault(part, []).append(seconds)
             if on_gpu:
-                timed[name].peak_vram[part] = torch.cuda.max_memory_allocated(self.loaded.device)
+                timed[name].peak_vram[part] = torch.cuda.max_memory_allocated(self.loaded.device) + graphs.held_bytes()
             return seconds
 
         rounds = rounds_for(max(once(name, 0, 0) for name in names))
@@ -146,7 +147,7 @@ class Probes:
         self.context.progress("recording_kernels", detail=name)
         stage_seconds = {}
         with switch(), self.watching() as log:
-            for part in PARTS:
+            for part in self.calls:
                 log.stage = part
                 stage_seconds[part] = self.clocked(lambda: self.run(part))[1]  # noqa: B023 (called at once)
         recording = log.to_dict()

@@ -1,25 +1,52 @@
 """From what the user chose to a queued tuning, benchmark or tuning-file job."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from wgpui import units
+from wgpui import any_model, units
 from wgpui.generation import Plan, keep_input
 from wgpui.jobs import Job, JobStore
+from wgpui.panel import figures
 from wgpui.settings import Policy, load_policy
-from wgpui_models.catalog import CATALOG, SYNTHETIC, resolve
-from wgpui_models.download import is_downloaded
+from wgpui_models.catalog import CATALOG, SYNTHETIC
+from wgpui_models.enhancer.catalog import ENHANCERS, Enhancer
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request, settle
 
 
-def plan_probes(request: Request) -> Plan:
-    """For one denoiser call and one decode on seeded inputs. Only the model, its options and the size count."""
-    spec, notes = resolve(request.model), []
-    if spec.name in CATALOG and spec.repo and not is_downloaded(spec):
+@dataclass(frozen=True)
+class TokenRequest:
+    """An enhancer's probes: it reads about as much as its instructions, and writes a few tokens."""
+
+    model: str
+    prompt: str = ""
+    prompt_tokens: int = 512
+    new_tokens: int = 64
+
+
+@dataclass(frozen=True)
+class TokenPlan:
+    spec: Enhancer
+    request: TokenRequest
+    notes: list[str]
+    vram: float | None = None
+
+    @property
+    def shape(self) -> str:
+        return figures.clip_size(asdict(self.request))
+
+
+def plan_probes(request: Request) -> Plan | TokenPlan:
+    """For a model's two main calls on seeded inputs. Only the model, its options and the size count."""
+    spec, notes = any_model.resolve(request.model), []
+    if spec.name in CATALOG | ENHANCERS and not any_model.is_downloaded(spec):
         notes.append(f"{spec.title} is not downloaded, so random weights of its shape stand in. They run as fast.")
-        spec = resolve(SYNTHETIC + spec.name)
+        spec = any_model.resolve(SYNTHETIC + spec.name)
+    if isinstance(spec, Enhancer):
+        if any((request.width, request.height, request.frames, request.seconds, request.options)):
+            raise Refusal(f"{spec.title} is a prompt enhancer, and takes no size and no options.")
+        return TokenPlan(spec, TokenRequest(spec.name), notes)
     size = Request(spec.name, width=request.width, height=request.height, frames=request.frames, seed=0)
     # Without the rules and notes on prompts, start images and pictures, none of which are used.
     rules = replace(spec, words={}, synthetic=False, start_image="optional")
@@ -33,8 +60,8 @@ def tuned_policy(store: JobStore) -> Policy:
     return Policy("auto", load_policy(store.home).precision)
 
 
-def submit_tune(store: JobStore, planned: Plan, force: bool = False) -> Job:
-    request = {"request": asdict(planned.request), "notes": planned.notes, "force": force}
+def submit_tune(store: JobStore, planned: Plan | TokenPlan, force: bool = False) -> Job:
+    request = {"request": asdict(planned.request), "notes": planned.notes, "vram": planned.vram, "force": force}
     return store.submit("tune", request, tuned_policy(store))
 
 

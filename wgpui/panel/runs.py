@@ -9,7 +9,7 @@ from wgpui.jobs import Job, State
 from wgpui.panel import figures
 from wgpui.panel.results import result_of
 
-RECORDED_KINDS = ("generate", "tune", "compare")
+RECORDED_KINDS = ("generate", "enhance", "tune", "compare")
 UNRECORDED_STAGES = ("load", "save")
 OUTSIDE = "outside the dispatch"
 
@@ -88,7 +88,7 @@ def runs_of(job: Job) -> list[Run]:
     if job.state is not State.DONE or job.kind not in RECORDED_KINDS:
         return []
     result = result_of(job)
-    if job.kind == "generate":
+    if job.kind in ("generate", "enhance"):
         stages = {stage: spent for stage, spent in result["stage_seconds"].items() if stage not in UNRECORDED_STAGES}
         stored = {name: result[name] for name in ("device", "recording", "peak_vram", "kernels", "interpreted")}
         return [Run(figures.family_title(job.policy.family), job.policy.family, stage_seconds=stages, **stored)]

@@ -10,7 +10,7 @@ from wgpui.panel import figures
 from wgpui.panel.results import Result, result_of
 from wgpui.panel.verdict import judge
 
-CALL_TITLES = {"denoiser": "One denoiser call", "decode": "A short decode"}
+CALL_TITLES = {"denoiser": "One denoiser call", "decode": "A short decode", "read": "Reading", "write": "A whole reply"}
 TIMING_TITLES = {"native": "Native", "before": "Before tuning", "after": "After tuning"}
 
 
@@ -114,9 +114,16 @@ class TuneSummary:
         return sorted(ops, key=lambda op: -(op.after_ms or 0))
 
     @property
+    def families(self) -> list[str]:
+        """Those that had a time to show."""
+        timed = (found["family"] for shape in self.shapes for found in shape.candidates if found["ms"])
+        return list(dict.fromkeys(["native", "triton", *timed]))
+
+    @property
     def whole_calls(self) -> list[WholeCall]:
         timings, calls = self.result["timings"], []
-        for part, title in CALL_TITLES.items() if "after" in timings else ():
+        for part in timings["after"]["seconds"] if "after" in timings else ():
+            title = CALL_TITLES[part]
             runs = {name: timings[name]["seconds"][part] for name in TIMING_TITLES if name in timings}
             gains = {name: self._gain(runs[name], runs["after"]) for name in runs if name != "after"}
             calls.append(WholeCall(title, {name: statistics.median(times) for name, times in runs.items()}, gains))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import wgpui_kernels as kernels
-from wgpui.panel.probing import PARTS, Probes
+from wgpui.panel.probing import Probes
 from wgpui.panel.stored_tuning import publish_listing, without_emulated_times
 from wgpui_kernels import dispatch
 from wgpui_kernels.declaration import Args, Op
@@ -17,7 +17,7 @@ def is_tuned(probes: Probes) -> bool:
         met[op.shape_class(args)] = op.source_hash, args[0].device
 
     with probes.watching(), dispatch.observing(meet):
-        for part in PARTS:
+        for part in probes.calls:
             probes.context.progress("warming_up", detail=part)
             probes.run(part)
     return all(kernels.tuning_file().find(shape_class, *where) for shape_class, where in met.items())
@@ -31,7 +31,7 @@ def tune(probes: Probes, force: bool = False) -> dict[str, Any]:
         context.progress("tuning", done, total, label if done < total else "")
 
     def run_both() -> None:
-        for part in PARTS:
+        for part in probes.calls:
             probes.run(part)
 
     context.progress("tuning", detail="finding the ops that the model calls")

@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from wgpui import any_model
 from wgpui.ui.services import QUIET
 from wgpui_models.catalog import OPTIONS, ModelSpec, resolve
 from wgpui_models.errors import Refusal
@@ -51,9 +52,11 @@ class ClipControls:
     def follow_model(self) -> None:
         def adapt(model: str, *chosen: str) -> Any:
             try:
-                spec = resolve(model)
+                spec = any_model.resolve(model)
             except Refusal:  # the model's card names the cause
                 return gr.skip()
+            if not isinstance(spec, ModelSpec):
+                return [gr.update(visible=False) for _ in self.fields]
             spec = spec.under(dict(zip(self.radios, chosen, strict=True)))
             return [gr.update(visible=spec.offers(name)) for name in self.radios] + [
                 gr.update(placeholder=_default(spec, name), visible=_has_box(spec, name)) for name in self.boxes
@@ -65,7 +68,8 @@ class ClipControls:
 
     def read(self, model: str, typed: Mapping[str, Any]) -> dict[str, Any]:
         """Fields of a `Request`. A control that is hidden keeps its value for the next model, and has no say."""
-        spec = resolve(model)
+        if not isinstance(spec := any_model.resolve(model), ModelSpec):
+            return {}
         numbers = {name: parse_number(name, typed[name]) for name in self.boxes if _has_box(spec, name)}
         return numbers | {"options": {name: typed[name] for name in self.radios if spec.offers(name)}}
 

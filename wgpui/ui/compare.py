@@ -5,8 +5,10 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
+from wgpui import any_model
 from wgpui.compare import request as comparison
-from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, SIDES, uses_triton
+from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, all_sides, side_named, uses_triton
+from wgpui.generation import Plan
 from wgpui.panel import figures
 from wgpui.ui import compare_result, markup, model_picker
 from wgpui.ui import kernels_widgets as widgets
@@ -15,8 +17,8 @@ from wgpui.ui.generate import EXAMPLE_PROMPTS
 from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui.worker.status import read_status
-from wgpui_models.catalog import STARTER, resolve
-from wgpui_models.download import is_downloaded
+from wgpui_models.catalog import STARTER
+from wgpui_models.enhancer.catalog import Enhancer
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
 
@@ -31,7 +33,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     form: dict[str, Any] = {}
     with gr.Row(elem_classes="panel-columns", elem_id="compare-form"):
         with gr.Column(min_width=340):
-            form["model"] = model_picker.build(services).name
+            form["model"] = model_picker.build(services, with_enhancers=True).name
             form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", max_lines=6)
             form["image"] = gr.File(label="Start image", height=120, visible=False)
             controls, music = ClipControls(form["model"]), MusicControls(form["model"])
@@ -49,9 +51,9 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
                 )
         with gr.Column(min_width=340):
             with gr.Row(elem_id="sides"):
-                choices = [(side.title, name) for name, side in SIDES.items()]
+                choices = [(side.title, name) for name, side in all_sides().items()]
                 for position, default in (("left", DEFAULT_LEFT), ("right", DEFAULT_RIGHT)):
-                    label, info = f"{position.capitalize()} side", SIDES[default].summary
+                    label, info = f"{position.capitalize()} side", side_named(default).summary
                     form[position] = gr.Dropdown(choices, value=default, label=label, info=info, filterable=False)
                     form[position].change(_explain, form[position], form[position], **QUIET)
             form["mode"] = gr.Radio(MODES, value="full", label="Mode", show_label=False)
@@ -78,8 +80,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     def submit(*values: Any) -> None:
         with markup.refusals_shown():
             planned = plan(values)
-            if not is_downloaded(spec := planned.clip.spec):
-                raise Refusal(f"{spec.title} is not downloaded yet. Use the Download button under the model.")
+            any_model.require_downloaded(planned.clip.spec)
             comparison.submit(services.store, planned)
 
     def restore_last_request(done: bool) -> tuple[Any, ...]:
@@ -94,25 +95,32 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
 
 
 def _explain(side: str) -> dict[str, Any]:
-    return gr.update(info=SIDES[side].summary)
+    return gr.update(info=side_named(side).summary)
 
 
 def _adapt_to_model(model: str, prompt: str) -> tuple[Any, Any]:
     try:
-        spec = resolve(model)
+        spec = any_model.resolve(model)
     except Refusal:  # the model's card names the cause
         return gr.skip(), gr.skip()
     image = gr.update(visible=False, value=None)
+    if isinstance(spec, Enhancer):
+        return gr.update(visible=False), image
     if spec.start_image != "refused":
         image = gr.update(visible=True, label=f"Start image ({spec.start_image})")
-    return spec.defaults.example_prompt if prompt in EXAMPLE_PROMPTS else gr.skip(), image
+    example: dict[str, Any] = {"value": spec.defaults.example_prompt} if prompt in EXAMPLE_PROMPTS else {}
+    return gr.update(visible=True, **example), image
 
 
 def _describe(services: Services, planned: comparison.Comparison) -> Markup:
     clip, sides = planned.clip, (planned.left, planned.right)
-    work = "no clips" if planned.quick else f"{clip.sampling} · {figures.counted(planned.rounds, 'clip')} a side"
+    work = "no clips"
+    if isinstance(clip, Plan) and not planned.quick:
+        work = f"{clip.sampling} · {figures.counted(planned.rounds, 'clip')} a side"
     notes, status = list(clip.notes), read_status(services.home)
-    if any(map(uses_triton, sides)):
+    absent = [status.absence(name) for name in sides if status and side_named(name).optional]
+    notes += filter(None, absent)
+    if any(map(uses_triton, sides)) and not any(absent):
         if status and status.triton_notice("triton"):
             notes.append("Triton has no speeds to show on this machine. Try Stock diffusers against Native.")
         else:

@@ -8,7 +8,7 @@ import gradio as gr
 import plotly.graph_objects as go
 
 from wgpui.compare.report import clip_addresses, save_report
-from wgpui.compare.sides import POSITIONS, SIDES
+from wgpui.compare.sides import POSITIONS, side_named
 from wgpui.compare.summary import CompareSummary
 from wgpui.jobs import Job
 from wgpui.panel import exports, figures, history, html
@@ -59,7 +59,7 @@ def build(services: Services, tab: gr.Tab, ended: gr.Number) -> None:
 
 
 def _label(job: Job) -> str:
-    sides = " against ".join(SIDES[job.request[position]].title for position in POSITIONS)
+    sides = " against ".join(side_named(job.request[position]).title for position in POSITIONS)
     return history.label(job, f"{sides}, quick" if job.request["quick"] else sides)
 
 
@@ -70,7 +70,7 @@ def _plots(summary: CompareSummary) -> tuple[go.Figure | None, go.Figure | None]
         kept = [colour != "native" and race.families[at] == ["native"] for race in races]
         labels = [figures.ms(race.ms[at]) + " (kept native)" * native for race, native in zip(races, kept, strict=True)]
         series.append(plots.Series(title, colour, [race.ms[at] for race in races], labels))
-    axis = "Time in one denoiser call and one decode (ms)"
+    axis = f"Time in {figures.probe_calls(summary.request)} (ms)"
     times = plots.side_by_side("Time per kernel", axis, [race.op for race in races], series)
     peaks = [
         (*named, side.get("clips", side["calls"])["peak_vram"])

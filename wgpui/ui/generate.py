@@ -2,21 +2,22 @@
 
 import base64
 import io
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from markupsafe import Markup
 
-from wgpui import generation
+from wgpui import any_model, generation
 from wgpui.media.images import read_image
 from wgpui.settings import load_policy
 from wgpui.ui import generate_result, markup, model_picker
 from wgpui.ui.clip_controls import SETTINGS_TITLE, ClipControls
+from wgpui.ui.enhance import Enhance, Session
 from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, resolve
-from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
 from wgpui_models.request import RANDOM_SEED, Request
 
@@ -37,12 +38,14 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             picker = model_picker.build(services)
             form["model"] = picker.name
             controls = ClipControls(picker.name)
-            form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", lines=2, max_lines=8)
+            form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", lines=2, max_lines=10)
+            enhance = Enhance(services)
+            enhance.add_buttons("prompt", form["prompt"], "Enhance")
             with gr.Row(visible=False, equal_height=True) as image_row:
                 # A file, not gr.Image, which would convert the picture itself and refuse some that we can read.
                 form["image"] = gr.File(label="Start image", height=160, min_width=200, elem_id="start-image")
                 thumbnail = gr.HTML(visible=False, apply_default_css=False, min_width=200)
-            music = MusicControls(picker.name)
+            music = MusicControls(picker.name, enhance)
             controls.add_options()
             with gr.Accordion(SETTINGS_TITLE, open=False, elem_id="clip-settings"):
                 for names in (("width", "height", "frames", "seconds"), ("steps", "guidance", "seed")):
@@ -51,6 +54,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
                 form["negative_prompt"] = gr.Textbox(
                     "", label="Negative prompt", placeholder="What to avoid", max_lines=8
                 )
+            enhance.add_picker()
             preview = gr.HTML(apply_default_css=False, elem_id="plan")
             start = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
         with gr.Column(scale=1, min_width=320, elem_id="result"):
@@ -79,12 +83,11 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
             markup.notice(note, "warning") for note in planned.notes
         )
 
-    def submit(*values: Any) -> None:
+    def submit(session: Session, *values: Any) -> None:
         with markup.refusals_shown():
             planned = generation.plan(request_from(values))
-            if not is_downloaded(planned.spec):
-                raise Refusal(f"{planned.spec.title} is not downloaded yet. Use the Download button under the model.")
-            generation.submit(services.store, planned)
+            any_model.require_downloaded(planned.spec)
+            generation.submit(services.store, replace(planned, enhanced=session.origins(planned.request)))
 
     def adapt_to_model(model: str, prompt: str, negative_prompt: str) -> dict[Any, Any]:
         try:
@@ -113,7 +116,9 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     form["image"].change(show_thumbnail, form["image"], thumbnail, **QUIET)
     changes = [app.load, tab.select, *(field.change for field in inputs)]
     gr.on(changes, show_plan, inputs, preview, trigger_mode="always_last", **QUIET)
-    gr.on([start.click, form["prompt"].submit], submit, inputs, None, **ACTION).success(None, js=SCROLL_TO_JOB)
+    submitted = gr.on([start.click, form["prompt"].submit], submit, [enhance.session, *inputs], None, **ACTION)
+    submitted.success(None, js=SCROLL_TO_JOB)
+    enhance.wire(app, inputs, request_from)
     last_finished.change(**picker.refresh)
     app.load(restore_last_request, None, [form["model"], form["prompt"]], **QUIET)
 

@@ -156,8 +156,20 @@ def _figures(home: Home, job: Job, earlier: bool) -> Markup:
     )
     stages = markup.table(("Stage", "Time", "Peak VRAM"), report.stage_rows(result), right=[1, 2])
     remarks = " ".join([*report.remarks(result), *result["notes"]])
-    return Markup('{}<div class="stages">{}</div><p class="muted">{}</p>{}').format(
-        caption, stages, remarks, _kernels(job)
+    return Markup('{}{}<div class="stages">{}</div><p class="muted">{}</p>{}').format(
+        caption, _origins(job), stages, remarks, _kernels(job)
+    )
+
+
+def _origins(job: Job) -> Markup:
+    line = Markup('<p class="muted origin">{what} by {enhancer} with seed&nbsp;{seed}{source}.</p>')
+    return markup.join(
+        line.format(
+            **origin,
+            what="Lyrics" if field == "lyrics" else "Enhanced",
+            source=origin["original"] and Markup(", from <q>{}</q>").format(origin["original"]),
+        )
+        for field, origin in job.request.get("enhanced", {}).items()
     )
 
 

@@ -54,7 +54,8 @@ def build(services: Services, tab: gr.Tab) -> None:
         if (job := latest()) is None:
             return "", widgets.drawn(None)
         cases, remarks = bench_summary.cases_of(job.result), bench_summary.remarks(job.result)
-        rows = html.render("bench", job=job, cases=cases, remarks=remarks, cut_down=bench_summary.CUT_DOWN)
+        further, cut_down = bench_summary.further_families(cases), bench_summary.CUT_DOWN
+        rows = html.render("bench", job=job, cases=cases, further=further, remarks=remarks, cut_down=cut_down)
         return rows, widgets.drawn(plots.benchmark(cases))
 
     start.click(submit, op, None, **ACTION)

@@ -17,7 +17,7 @@ from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui import plots
 from wgpui.ui.services import Services
 
-KIND_TITLES = {"tune": "Tuning", "compare": "Comparison"}
+KIND_TITLES = {"enhance": "Enhancing", "tune": "Tuning", "compare": "Comparison"}
 EXPORTS = {"Export CSV": exports.run_csv, "Export JSON": exports.run_json, "Perfetto trace": exports.run_trace}
 
 

@@ -99,6 +99,6 @@ def _describe(services: Services, policy: Policy) -> Markup:
     if policy.family == "stock" and policy.overrides:
         return text + markup.notice("Stock never calls the dispatch, so the overrides do nothing.", "warning")
     status = read_status(services.home)
-    if status and "triton" in (policy.family, *policy.overrides.values()) and (why := status.triton_notice("triton")):
-        return text + markup.notice(why, "warning")
-    return text
+    asked = dict.fromkeys(name for name in (policy.family, *policy.overrides.values()) if name != "auto")
+    reasons = [status.notice(name) for name in asked] if status else []
+    return text + markup.join(markup.notice(why, "warning") for why in reasons if why)

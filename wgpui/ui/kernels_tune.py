@@ -6,17 +6,18 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
+from wgpui import any_model
 from wgpui.generation import Plan
-from wgpui.panel import exports, history, html, requests
+from wgpui.panel import exports, figures, history, html, requests
 from wgpui.panel.tune_summary import TIMING_TITLES, TuneSummary
 from wgpui.ui import kernels_stored, markup, model_picker, plots
 from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui.clip_controls import ClipControls
 from wgpui.ui.services import ACTION, QUIET, Services
-from wgpui_models.download import is_downloaded
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
 
+BEST = {"native": "Native", "triton": "Best Triton launch"}
 SIZE = ("width", "height", "frames", "seconds")
 
 
@@ -35,7 +36,7 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
 def _form(services: Services, tab: gr.Tab) -> None:
     with gr.Row(elem_classes="panel-columns", elem_id="tune-form"):
         with gr.Column(min_width=340):
-            picker = model_picker.build(services)
+            picker = model_picker.build(services, with_enhancers=True)
         with gr.Column(min_width=340):
             controls = ClipControls(picker.name)
             with gr.Row():
@@ -48,7 +49,7 @@ def _form(services: Services, tab: gr.Tab) -> None:
     controls.follow_model()
     inputs, restored = [picker.name, *controls.fields.values()], gr.State(False)
 
-    def plan(model: str, *values: str) -> Plan:
+    def plan(model: str, *values: str) -> Plan | requests.TokenPlan:
         return requests.plan_probes(
             Request(model, **controls.read(model, dict(zip(controls.fields, values, strict=True))))
         )
@@ -63,8 +64,7 @@ def _form(services: Services, tab: gr.Tab) -> None:
     def submit(again: bool, *values: str) -> None:
         with markup.refusals_shown():
             planned = plan(*values)
-            if not is_downloaded(planned.spec):
-                raise Refusal(f"{planned.spec.title} is not downloaded yet. Use the Download button under the model.")
+            any_model.require_downloaded(planned.spec)
             requests.submit_tune(services.store, planned, again)
 
     def restore_last_model(done: bool) -> tuple[Any, bool]:
@@ -105,10 +105,10 @@ def _result(services: Services, tab: gr.Tab, ended: gr.Number) -> None:
             return "", widgets.drawn(None), ""
         summary = TuneSummary(store.get(int(job_id)))
         series = [
-            plots.times(title, family, [op.best_ms(family) for op in summary.ops])
-            for title, family in (("Native", "native"), ("Best Triton launch", "triton"))
+            plots.times(BEST.get(family, family), family, [op.best_ms(family) for op in summary.ops])
+            for family in summary.families
         ]
-        axis = "Time in one denoiser call and a short decode (ms)"
+        axis = f"Time in {figures.probe_calls(summary.job.request['request'], short=True)} (ms)"
         figure = plots.side_by_side("Native beside Triton, per op", axis, [op.op for op in summary.ops], series)
         verdict = html.render("tune_verdict", s=summary, titles=TIMING_TITLES)
         return verdict, widgets.drawn(figure), html.render("tune_tables", s=summary)

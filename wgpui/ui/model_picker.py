@@ -7,12 +7,12 @@ import gradio as gr
 from jinja2.utils import urlize
 from markupsafe import Markup
 
-from wgpui import units
-from wgpui.settings import Policy
+from wgpui import any_model, units
+from wgpui.any_model import AnyModel
 from wgpui.ui import markup
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, STARTERS, SYNTHETIC, ModelSpec, resolve
-from wgpui_models.download import is_downloaded
+from wgpui_models.enhancer.catalog import ENHANCERS
 from wgpui_models.errors import Refusal
 from wgpui_models.hub import how_to_gain_access
 
@@ -23,6 +23,7 @@ CHOICES = [
     ("A folder or a hub id…", OTHER),
     *((resolve(SYNTHETIC + spec.name).title, SYNTHETIC + spec.name) for spec in REAL_MODELS),
 ]
+ENHANCER_CHOICES = [(f"Prompt enhancer: {row.title}", row.name) for row in ENHANCERS.values()]
 PICK_ON_CLICK = """
 element.addEventListener("click", (event) => {
     const button = event.target.closest("[data-model]");
@@ -37,10 +38,12 @@ class ModelPicker:
     refresh: dict[str, Any]  # the arguments of an event that draws the card again, as after a download
 
 
-def build(services: Services) -> ModelPicker:
+def build(services: Services, with_enhancers: bool = False) -> ModelPicker:
+    choices = [*CHOICES[: len(CATALOG)], *(ENHANCER_CHOICES if with_enhancers else ()), *CHOICES[len(CATALOG) :]]
+    find = any_model.resolve if with_enhancers else resolve
     name = gr.Textbox(STARTER.name, visible="hidden")
     with gr.Group():
-        listed = gr.Dropdown(CHOICES, value=STARTER.name, label="Model", filterable=False)
+        listed = gr.Dropdown(choices, value=STARTER.name, label="Model", filterable=False)
         typed = gr.Textbox(
             label="Folder or hub id",
             info="A diffusers pipeline folder, which holds model_index.json, or a Hugging Face id. Press Enter.",
@@ -55,20 +58,17 @@ def build(services: Services) -> ModelPicker:
         return event.model
 
     def show(chosen: str) -> tuple[Any, ...]:
-        is_listed = chosen != OTHER and any(chosen == value for _, value in CHOICES)
+        is_listed = chosen != OTHER and any(chosen == value for _, value in choices)
         fields = (chosen, gr.update(visible=False)) if is_listed else (OTHER, gr.update(value=chosen, visible=True))
         try:
-            spec = resolve(chosen)
+            spec = find(chosen)
         except Refusal as refusal:
             return *fields, markup.notice(refusal, "error") if chosen else "", gr.update(visible=False)
-        offer = f"Download {units.file_size(spec.size_bytes)} · licence: {spec.licence}"
-        return *fields, model_card(spec), gr.update(value=offer, visible=not is_downloaded(spec))
+        return *fields, model_card(spec), download_offer(spec)
 
     def start_download(chosen: str) -> None:
         with markup.refusals_shown():
-            request = {"model": resolve(chosen).name}
-            if not any(job.kind == "download" and job.request == request for job in services.store.active()):
-                services.store.submit("download", request, Policy())
+            any_model.submit_download(services.store, find(chosen))
 
     refresh = {"fn": show, "inputs": name, "outputs": [listed, typed, card, download], **QUIET}
     # Not at each keystroke, or a half-typed id would be looked up on the hub. In the browser, so that a click on
@@ -81,15 +81,22 @@ def build(services: Services) -> ModelPicker:
     return ModelPicker(name, refresh)
 
 
-def model_card(spec: ModelSpec) -> Markup:
-    tags = [f"Licence: {spec.licence}"]
+def download_offer(spec: AnyModel) -> dict[str, Any]:
+    """For the button whose click is the user's consent."""
+    offer = f"Download {units.file_size(spec.size_bytes)} · licence: {spec.licence}"
+    return gr.update(value=offer, visible=not any_model.is_downloaded(spec))
+
+
+def model_card(spec: AnyModel) -> Markup:
+    tags, more = [f"Licence: {spec.licence}"], Markup()
     if spec.size_bytes:
         tags.insert(0, units.file_size(spec.size_bytes))
-    if spec.sound:
+    if isinstance(spec, ModelSpec) and spec.sound:
         tags.insert(0, "Audio" if spec.audio else "With sound")
-    more = _words(spec) + _real_models(spec.medium) if spec.words else Markup()
+    if isinstance(spec, ModelSpec) and spec.words:
+        more = _words(spec) + _real_models(spec.medium)
     if spec.repo:
-        downloaded = is_downloaded(spec)
+        downloaded = any_model.is_downloaded(spec)
         tags.append("Downloaded" if downloaded else "Not downloaded")
         if spec.gated and not downloaded:
             more += markup.notice(Markup(urlize(how_to_gain_access(spec.repo), rel="noreferrer", target="_blank")))

@@ -6,11 +6,13 @@ from typing import Any
 
 import gradio as gr
 
+from wgpui import any_model
 from wgpui.media.lyrics import read_lyrics
 from wgpui.ui import markup
 from wgpui.ui.clip_controls import parse_number
+from wgpui.ui.enhance import Enhance
 from wgpui.ui.services import ACTION, QUIET
-from wgpui_models.catalog import resolve
+from wgpui_models.catalog import ModelSpec
 from wgpui_models.errors import Refusal
 from wgpui_models.music import DEFAULT_LANGUAGE, LANGUAGES, TASKS
 
@@ -19,26 +21,26 @@ LYRICS_HINT = "[verse]\nWords in any script, a line at a time\n[chorus]\nLeave t
 
 
 class MusicControls:
-    def __init__(self, model: gr.Textbox) -> None:
+    def __init__(self, model: gr.Textbox, enhance: Enhance | None = None) -> None:
         self.fields: dict[str, Any] = {}
         with gr.Column(visible=False) as song:
-            self._add_song()
+            self._add_song(enhance)
         with gr.Accordion("Cover or repaint a track of yours", open=False, visible=False) as own_track:
             self._add_track()
 
         def adapt(name: str) -> Any:
             try:
-                spec = resolve(name)
+                spec = any_model.resolve(name)
             except Refusal:  # the model's card names the cause
                 return gr.skip()
-            return gr.update(visible=spec.takes("lyrics")), gr.update(visible=spec.takes("track"))
+            return [gr.update(visible=isinstance(spec, ModelSpec) and spec.takes(part)) for part in ("lyrics", "track")]
 
         model.change(adapt, model, [song, own_track], trigger_mode="always_last", **QUIET)
 
     def _add_box(self, name: str, label: str, placeholder: str, **options: Any) -> None:
         self.fields[name] = gr.Textbox("", label=label, placeholder=placeholder, max_lines=1, min_width=110, **options)
 
-    def _add_song(self) -> None:
+    def _add_song(self, enhance: Enhance | None) -> None:
         def load(path: str) -> str:
             with markup.refusals_shown():
                 return read_lyrics(Path(path))
@@ -46,6 +48,8 @@ class MusicControls:
         with gr.Group():
             self.fields["lyrics"] = gr.Textbox("", label="Lyrics", placeholder=LYRICS_HINT, lines=4, max_lines=14)
             upload = gr.UploadButton("Load them from a text file", size="sm")
+        if enhance:
+            enhance.add_buttons("lyrics", self.fields["lyrics"], "Write lyrics")
         upload.upload(load, upload, self.fields["lyrics"], **ACTION)
         with gr.Row():
             languages = [(name, code) for code, name in LANGUAGES.items()]
@@ -71,7 +75,8 @@ class MusicControls:
 
     def read(self, model: str, typed: Mapping[str, Any]) -> dict[str, Any]:
         """Fields of a `Request`. A control that is hidden keeps its value, and has no say."""
-        spec = resolve(model)
+        if not isinstance(spec := any_model.resolve(model), ModelSpec):
+            return {}
         found: dict[str, Any] = {}
         if spec.takes("lyrics"):
             found |= {name: typed[name] for name in ("lyrics", "language", "key")}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import plotly.graph_objects as go
 
 from wgpui.panel import figures
-from wgpui.panel.bench_summary import Case
+from wgpui.panel.bench_summary import Case, further_families
 from wgpui.panel.runs import OUTSIDE, Run, ms_by_op
 
 # The same as in panel.css.
@@ -21,20 +21,14 @@ COLOURS = {
     "compile": "#a855f7",
     "outside": "#94a3b8",
 }
+OPTIONAL = "#e0529c"  # any further family
 GREY, GRID = COLOURS["outside"], "rgba(148, 163, 184, 0.22)"
-SYMBOLS = (
-    *("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x", "star", "hexagon", "hourglass"),
-    *(
-        "triangle-left",
-        "triangle-right",
-        "pentagon",
-        "bowtie",
-        "diamond-tall",
-        "diamond-wide",
-        "hexagram",
-        "star-square",
-    ),
+_SHAPES = (
+    "circle square diamond triangle-up triangle-down cross x star hexagon hourglass triangle-left triangle-right "
+    "pentagon bowtie diamond-tall diamond-wide hexagram star-square triangle-ne triangle-se triangle-sw triangle-nw "
+    "star-triangle-up star-triangle-down star-diamond octagon arrow-up arrow-down arrow-left arrow-right"
 )
+SYMBOLS = _SHAPES.split()
 FRAME_HEIGHT = 135  # the title, the legend and the axis
 
 
@@ -51,7 +45,7 @@ def _text(value: str) -> str:
 
 
 def _colour(family: str) -> str:
-    return COLOURS.get(family, GREY)
+    return COLOURS.get(family, OPTIONAL)
 
 
 def _figure(title: str, x_title: str, y_title: str, height: int) -> go.Figure:
@@ -159,7 +153,7 @@ def benchmark(cases: Sequence[Case]) -> go.Figure | None:
         times(figures.family_title(family), family, [case.ms(family) for case, _ in timed])._replace(
             values=[100 * (case.ms(family) or 0) / native for case, native in timed]
         )
-        for family in ("native", "triton")
+        for family in ("native", "triton", *further_families(cases))
     ]
     if not any(series[1].values):
         return None

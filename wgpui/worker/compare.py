@@ -3,25 +3,29 @@
 import importlib
 import time
 
+from wgpui.compare.sides import POSITIONS, side_named
+from wgpui.panel import figures
 from wgpui.panel.machine import describe_machine
 from wgpui.panel.results import Result, stamped
 from wgpui.worker.context import JobContext
-from wgpui_models.request import Request
+from wgpui.worker.probes import load_probes
+from wgpui_models.errors import Refusal
 
 
 def run(context: JobContext) -> Result:
     started, asked = time.perf_counter(), context.job.request
-    request = Request(**asked["request"])
     if not asked["quick"]:
         importlib.import_module("wgpui.media.video")  # without PyAV, fail now and not after the generations
-    was_loaded, machine = context.models.holds(request.model), describe_machine()
-    loaded = context.model(request.model)
+    was_loaded, machine = context.models.holds(asked["request"]["model"]), describe_machine()
+    sides = [side_named(asked[position]) for position in POSITIONS]
+    for side in sides:
+        if side.optional and (absence := figures.absence(machine, side.family)):
+            raise Refusal(absence)
+    probes = load_probes(context, short=False)
+    loaded = probes.loaded
 
-    # After the load, whose progress line covers importing diffusers.
-    from wgpui.compare.measure import Measurement
-    from wgpui.panel.probing import Probes
+    from wgpui.compare.measure import Measurement  # after the load, whose progress line covers importing diffusers
 
-    probes = Probes(context, loaded, request, latent_frames=None)
     with probes.in_place():
         measurement = Measurement(probes)
         measurement.tune()
@@ -34,7 +38,7 @@ def run(context: JobContext) -> Result:
         "model_title": loaded.spec.title,
         "model_was_loaded": was_loaded,
         "dtype": str(loaded.dtype).removeprefix("torch."),
-        "placement": str(loaded.placement),
+        "placement": probes.placement,
         "notes": [*asked["notes"], *probes.notes],
         "seconds": time.perf_counter() - started,
     }

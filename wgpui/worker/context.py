@@ -12,6 +12,7 @@ from wgpui.worker.model_cache import ModelCache
 from wgpui_models.errors import Cancelled
 
 if TYPE_CHECKING:
+    from wgpui_models.enhancer.loading import LoadedEnhancer
     from wgpui_models.loading import LoadedModel
 
 REPORT_SECONDS = 0.1
@@ -44,21 +45,23 @@ class JobContext:
 
     def model(self, name: str) -> "LoadedModel":
         """Loads a catalog name, folder or hub id, unless the last job left it loaded."""
+        return self.models.get(name, self._loading)
 
-        def progress(stage: str, done: int, total: int) -> None:
-            self.stop_if_cancelled()
-            self.progress(stage, done, total)
+    def enhancer(self, name: str) -> "LoadedEnhancer":
+        return self.models.enhancer(name, self._loading, self.job.request.get("vram"))
 
-        return self.models.get(name, progress)
+    def _loading(self, stage: str, done: int, total: int) -> None:
+        self.stop_if_cancelled()
+        self.progress(stage, done, total)
 
-    def progress(self, stage: str, done: int = 0, total: int = 0, detail: str = "") -> None:
+    def progress(self, stage: str, done: int = 0, total: int = 0, detail: str = "", draft: str = "") -> None:
         last, now = self._progress, time.monotonic()
         if stage != last.stage or done < last.done:
             self._clock = StageClock()
         left = self._clock.seconds_left(now, done, total)
         ends_at = None if left is None else time.time() + left
-        self._progress = Progress(stage, done, total, detail, ends_at, last.compiling)
-        news = (stage, total, detail) != (last.stage, last.total, last.detail) or done == total
+        self._progress = Progress(stage, done, total, detail, ends_at, last.compiling, draft)
+        news = (stage, total, detail) != (last.stage, last.total, last.detail) or (done == total and not draft)
         if news or now - self._reported_at >= REPORT_SECONDS:
             self._report()
 

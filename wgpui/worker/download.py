@@ -2,13 +2,10 @@
 
 from typing import Any
 
+from wgpui import any_model
 from wgpui.worker.context import JobContext
-from wgpui_models.catalog import resolve
-from wgpui_models.download import download
 
 
 def run(context: JobContext) -> dict[str, Any]:
     context.progress("download")
-    spec = resolve(context.job.request["model"])
-    download(spec, context.progress, context.cancelled)
-    return {"model_title": spec.title}
+    return {"model_title": any_model.download(context.job, context.progress, context.cancelled).title}

@@ -69,7 +69,7 @@ def run(context: JobContext) -> dict[str, Any]:
         "device": status.device,
         "placement": str(loaded.placement),
         "notes": [*job.request["notes"], *clip.notes],
-        "kernel_notice": None if log.interpreted else status.triton_notice(job.policy.family),
+        "kernel_notice": None if log.interpreted else status.notice(job.policy.family),
     }
 
 
@@ -80,6 +80,7 @@ def _clip_settings(context: JobContext, spec: ModelSpec, request: Request, statu
     settings["model"] = Path(request.model).name if Path(request.model).is_absolute() else request.model
     return {
         **settings,
+        **({"enhanced": enhanced} if (enhanced := context.job.request.get("enhanced")) else {}),
         **({} if spec.audio else {"fps": spec.fps}),
         "kernels": asdict(context.job.policy),
         "device": status.device,

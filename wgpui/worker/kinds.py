@@ -5,6 +5,7 @@ JOB_KINDS: dict[str, str] = {
     "bench": "wgpui.worker.bench:run",
     "compare": "wgpui.worker.compare:run",
     "download": "wgpui.worker.download:run",
+    "enhance": "wgpui.worker.enhance:run",
     "generate": "wgpui.worker.generate:run",
     "limits": "wgpui.worker.bench:limits",
     "tune": "wgpui.worker.tune:run",

@@ -1,21 +1,30 @@
-"""Keeps the last model loaded between jobs."""
+"""Keeps the last generator loaded between jobs, and the last enhancer until a generator is needed."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from wgpui import units
+from wgpui_models.errors import Refusal
+
 if TYPE_CHECKING:
+    from wgpui_models.enhancer.catalog import Enhancer
+    from wgpui_models.enhancer.loading import LoadedEnhancer
     from wgpui_models.loading import LoadedModel
+
+Progress = Callable[[str, int, int], None]
 
 
 class ModelCache:
     def __init__(self) -> None:
         self._name: str | None = None
         self._loaded: LoadedModel | None = None
+        self._enhancer: LoadedEnhancer | None = None
 
     def holds(self, name: str) -> bool:
-        return name == self._name
+        return name in (self._name, self._enhancer and self._enhancer.spec.name)
 
-    def get(self, name: str, progress: Callable[[str, int, int], None]) -> "LoadedModel":
+    def get(self, name: str, progress: Progress) -> "LoadedModel":
+        self._release_enhancer()
         if self._loaded is None or not self.holds(name):
             progress("load", 0, 0)  # importing diffusers alone takes seconds
             from wgpui_models.catalog import resolve
@@ -26,7 +35,39 @@ class ModelCache:
             self._loaded, self._name = load(spec, progress), name
         return self._loaded
 
+    def enhancer(self, name: str, progress: Progress, vram: float | None = None) -> "LoadedEnhancer":
+        if self._enhancer is None or not self.holds(name):
+            progress("load", 0, 0)
+            from wgpui_models.enhancer.catalog import resolve
+            from wgpui_models.enhancer.loading import load
+
+            spec = resolve(name)
+            self._release_enhancer()
+            self._make_room(spec, vram)
+            self._enhancer = load(spec)
+        return self._enhancer
+
     def release(self) -> None:
+        self._release_enhancer()
         loaded, self._loaded, self._name = self._loaded, None, None
         if loaded is not None:
             loaded.release()
+
+    def _release_enhancer(self) -> None:
+        enhancer, self._enhancer = self._enhancer, None
+        if enhancer is not None:
+            enhancer.release()
+
+    def _make_room(self, spec: "Enhancer", vram: float | None) -> None:
+        """The generator stays on the GPU if both fit."""
+        from wgpui_models.enhancer.loading import vram_needed, vram_spare
+
+        needed, spare = vram_needed(spec), vram_spare(vram)
+        if spare is not None and spare < needed:
+            self.release()
+            spare = vram_spare(vram)
+        if spare is not None and spare < needed:
+            raise Refusal(
+                f"{spec.title} needs {units.memory_size(needed)} of VRAM, and has {units.memory_size(max(spare, 0))}. "
+                "Choose a smaller enhancer, raise the VRAM budget, or close other programs on the GPU."
+            )

@@ -6,6 +6,7 @@ from typing import Any
 from wgpui.files import Format
 from wgpui.gpu import WorkerSlot, current_gpu
 from wgpui.home import Home
+from wgpui.panel import figures
 
 WORKER_STATUS = Format("wgpui-worker", 1)
 
@@ -21,6 +22,13 @@ class WorkerStatus:
         import wgpui_kernels as kernels
 
         return cls(kernels.describe_device(), [asdict(family) for family in kernels.families()])
+
+    def absence(self, family: str) -> str | None:
+        return figures.absence(asdict(self), family)
+
+    def notice(self, policy_family: str) -> str | None:
+        """Why a job under this family does not run on it."""
+        return self.triton_notice(policy_family) or self.absence(policy_family)
 
     def triton_notice(self, policy_family: str) -> str | None:
         """Why a job under this family does not get the Triton kernels' speed, or None if it does or never asked."""

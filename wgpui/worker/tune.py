@@ -1,39 +1,30 @@
-"""The tune job: every op that one denoiser call and a short decode meet, and both calls' times before and after."""
+"""The tune job: every op that a model's two probes meet, and both calls' times before and after."""
 
 import functools
 import time
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import wgpui_kernels as kernels
 from wgpui.jobs import Job, State
+from wgpui.panel import tuning
 from wgpui.panel.machine import describe_machine
+from wgpui.panel.probing import Probes, Switch, Timed
 from wgpui.panel.results import FORMATS, Result, stamped
 from wgpui.worker.context import JobContext
+from wgpui.worker.probes import load_probes
 from wgpui_models.errors import Cancelled
-from wgpui_models.request import Request
-
-if TYPE_CHECKING:
-    from wgpui.panel.probing import Probes, Switch
 
 
 def run(context: JobContext) -> Result:
     started, force = time.perf_counter(), context.job.request["force"]
-    request = Request(**context.job.request["request"])
-    was_loaded, machine = context.models.holds(request.model), describe_machine()
-    loaded = context.model(request.model)
+    was_loaded, machine = context.models.holds(context.job.request["request"]["model"]), describe_machine()
+    probes = load_probes(context, short=True)
     load_seconds = time.perf_counter() - started
-
-    # After the load, whose progress line covers importing diffusers.
-    from wgpui.panel import tuning
-    from wgpui.panel.probing import Probes
-
-    probes = Probes(context, loaded, request, loaded.family.tuning_frames)
     result: Result = {
         "machine": machine,
-        "model_title": loaded.spec.title,
+        "model_title": probes.loaded.spec.title,
         "model_was_loaded": was_loaded,
-        "placement": str(loaded.placement),
+        "placement": probes.placement,
         "load_s": load_seconds,
         "timings": {},  # before, after, native: each a `Timed`
         "timed_by": context.job.id,
@@ -61,16 +52,14 @@ def run(context: JobContext) -> Result:
     return so_far()
 
 
-def _switch(context: JobContext, family: str) -> "Switch":
+def _switch(context: JobContext, family: str) -> Switch:
     return functools.partial(kernels.use, family, context.job.policy.precision)
 
 
-def _timings(probes: "Probes", families: dict[str, str]) -> Result:
-    from wgpui.panel.probing import PARTS, Timed
-
+def _timings(probes: Probes, families: dict[str, str]) -> Result:
     switches = {name: _switch(probes.context, family) for name, family in families.items()}
     timed = {name: Timed() for name in switches}
-    for part in PARTS:
+    for part in probes.calls:
         probes.warm_up(part, switches, timed)
         probes.time(part, switches, timed)
     return {name: asdict(figures) for name, figures in timed.items()}

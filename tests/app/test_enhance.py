@@ -1,0 +1,144 @@
+"""The prompt enhancer as users meet it: its jobs, `generate --enhance`, and the button in Chromium."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+from playwright.sync_api import expect
+
+from support import tiny_enhancer
+from support.browsing import choose, open_tab, run_by_clicking
+from support.running_app import running_app
+from wgpui import enhancing, generation
+from wgpui.cli import main
+from wgpui.compare import request as comparison
+from wgpui.compare.summary import CompareSummary
+from wgpui.jobs import State
+from wgpui.media.video import read_settings
+from wgpui.panel import html, requests
+from wgpui.panel.tune_summary import TIMING_TITLES, TuneSummary
+from wgpui.settings import Policy
+from wgpui.ui.enhance import Session, Take
+from wgpui.worker.model_cache import ModelCache
+from wgpui.worker.runner import run_job
+from wgpui_models.enhancer import catalog, loading
+from wgpui_models.errors import Refusal
+from wgpui_models.request import Request
+
+QUICK = {"width": 32, "height": 32, "frames": 5, "steps": 1}
+
+
+@pytest.fixture(scope="module")
+def talker(tmp_path_factory):
+    return str(tiny_enhancer.save(tmp_path_factory.mktemp("talker"), "<think> secret </think> A red fox <|im_end|>"))
+
+
+@pytest.fixture
+def work(store, monkeypatch):
+    """Runs a job here, with the tiny model counted as large enough to write freely."""
+    monkeypatch.setattr(catalog, "FOLLOWS_INSTRUCTIONS_FROM", 0)
+
+    def work(job):
+        run_job(store, store.claim(job.gpu, job.id), work.models)
+        return store.get(job.id)
+
+    work.models = ModelCache()
+    return work
+
+
+def test_generate_enhance_stores_both_prompts(talker, work, tmp_path, monkeypatch, capsys):
+    for module in ("enhance", "generate"):
+        monkeypatch.setattr(f"wgpui.cli.{module}.follow", lambda _, job: work(job))
+    flags = [f"--{name}={value}" for name, value in QUICK.items()]
+    asked = ["generate", "--prompt", "a fox", "--seed=7", "--kernels=native", "--enhancer", talker, "--json", *flags]
+    assert main(asked) == 1
+    assert "Add --enhance" in capsys.readouterr().err
+
+    assert main([*asked, "--enhance", "--output", str(tmp_path / "clip.mp4")]) == 0
+    printed, stored = capsys.readouterr(), read_settings(tmp_path / "clip.mp4")
+    origin = {"prompt": {"original": "a fox", "enhancer": Path(talker).name, "seed": 7}}
+    assert (stored["prompt"], stored["enhanced"]) == ("A red fox", origin)
+    assert json.loads(printed.out[printed.out.index("{") :])["enhanced"] == origin
+    assert re.search(r"Your prompt +a fox\nPrompt +A red fox", printed.err)
+    assert not work.models.holds(talker)
+
+
+def test_the_generator_makes_way_only_if_both_do_not_fit(talker, work, store, monkeypatch):
+    def enhance_with(*spare):
+        assert work(generation.submit(store, generation.plan(request), Policy("native"))).state is State.DONE
+        answers = iter(spare)
+        monkeypatch.setattr(loading, "vram_spare", lambda _: next(answers))
+        return work(enhancing.submit(store, enhancing.plan(talker, request), Policy("native")))
+
+    request = Request(prompt="a fox", **QUICK)
+    assert enhance_with(2**32).result["text"] == "A red fox"
+    assert enhance_with(0, 2**32).result["text"] == "A red fox"
+    assert re.search(r"needs 1.00 GiB of VRAM, and has 512 MiB", enhance_with(0, 2**29).error)
+
+
+def test_an_enhancer_is_tuned_and_compared_like_any_model(talker, work, store, monkeypatch):
+    monkeypatch.setattr(requests.TokenRequest.__init__, "__defaults__", ("", 5, 2))
+    monkeypatch.setattr("wgpui.panel.probing.rounds_for", lambda _: 2)
+    tuned = work(requests.submit_tune(store, requests.plan_probes(Request(talker))))
+    assert tuned.state is State.DONE, tuned.error_detail
+    summary = TuneSummary(tuned)
+    assert {"chunked_delta_rule", "recurrent_delta_rule"} <= {op.op for op in summary.ops}
+    assert "A whole reply" in html.render("tune_verdict", s=summary, titles=TIMING_TITLES)
+
+    compared = work(comparison.submit(store, comparison.plan(Request(talker), "stock", "native")))
+    assert compared.state is State.DONE, compared.error_detail
+    scores, reply = CompareSummary(compared).differences
+    assert "Both are within" in scores.against_fp32
+    assert reply.figure == "Identical"
+    assert "the same text" in html.render("compare_verdict", s=CompareSummary(compared), clips=None)
+
+
+def test_an_edited_rewrite_keeps_its_origin_and_a_new_text_does_not():
+    session = Session({"prompt": [Take("a fox", "A red fox leaps high over a stream.", {"original": "a fox"})]})
+    assert session.origins(Request(prompt="A white fox leaps high over a stream.")) == {"prompt": {"original": "a fox"}}
+    assert session.origins(Request(prompt="two dogs on a beach")) == {}
+    session.running = 1
+    with pytest.raises(Refusal, match="still writing"):
+        session.origins(Request(prompt="A red"))
+
+
+def test_the_button_enhances_a_prompt_with_the_real_smollm2(page, home, store, tmp_path):
+    cache, name = tmp_path / "cache", "models--" + tiny_enhancer.real_smollm2().repo.replace("/", "--")
+    cache.mkdir()
+    with running_app(home, HF_HUB_CACHE=str(cache)) as app:
+        page.goto(app.url)
+        prompt, row = page.get_by_label("Prompt", exact=True), page.locator("#enhance-prompt")
+        button = {text: row.get_by_role("button", name=text) for text in ("Enhance", "Cancel", "Undo")}
+        expect(page.locator("#plan")).not_to_be_empty()
+        prompt.fill(idea := "a <b>red</b> circle moving left")
+        button["Enhance"].click()
+        choose(page, page.get_by_label("Language model"), "SmolLM2 135M (272.4 MB)")
+        expect(page.get_by_role("button", name="Download 272.4 MB · licence: Apache-2.0")).to_be_visible()
+        assert store.recent() == []
+
+        (cache / name).symlink_to(Path(constants.HF_HUB_CACHE) / name)
+        button["Enhance"].click()
+        expect(prompt).to_have_value(re.compile("moving left. The"))
+        button["Cancel"].click()
+        expect(row).to_contain_text("Cancelled.")
+        expect(prompt).to_have_value(idea)
+
+        text = run_by_clicking(button["Enhance"], store, "enhance").result["text"]
+        assert re.fullmatch(r"A <b>red</b> circle moving left\. The .+ The camera .+", text)
+        expect(button["Undo"]).to_be_visible()
+        expect(prompt).to_have_value(text)
+        prompt.fill(edited := f"{text} Snow falls.")
+        page.get_by_role("button", name="More settings").click()
+        page.get_by_label("Steps", exact=True).fill("1")
+        job = run_by_clicking(page.locator("#generate"), store, "generate")
+        assert (job.request["request"]["prompt"], job.request["enhanced"]["prompt"]["original"]) == (edited, idea)
+        expect(page.locator("#figures")).to_contain_text(edited)
+        expect(page.locator("#figures .origin q")).to_have_text(idea)
+        button["Undo"].click()
+        expect(prompt).to_have_value(idea)
+
+        open_tab(page, "Kernels").get_by_label("Job").click()
+        page.get_by_role("option", name=re.compile("Enhancing")).click()
+        expect(page.locator("#run-caption")).to_contain_text(re.compile(r"SmolLM2 135M.*\d+ tokens read", re.DOTALL))

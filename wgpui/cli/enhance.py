@@ -1,0 +1,46 @@
+"""The prompt enhancer's part in `generate`."""
+
+import argparse
+from dataclasses import replace
+
+from wgpui import enhancing, generation
+from wgpui.cli.follow import follow
+from wgpui.cli.models import ensure_downloaded
+from wgpui.cli.terminal import say
+from wgpui.jobs import JobStore
+from wgpui.settings import Policy
+from wgpui_models.enhancer.catalog import ENHANCERS
+from wgpui_models.errors import Refusal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the prompt enhancer", "A local language model. It uses the clip's seed.")
+    group.add_argument("--enhance", action="store_true", help="first rewrite the prompt in detail, to suit the model")
+    group.add_argument("--enhance-lyrics", action="store_true", help="first write lyrics, from the prompt and --lyrics")
+    group.add_argument("--enhancer", metavar="MODEL", help=f"{', '.join(ENHANCERS)}, a folder or a hub id")
+
+
+def plan(arguments: argparse.Namespace, store: JobStore, clip: generation.Plan) -> list[enhancing.Enhancement]:
+    wanted = {"prompt": arguments.enhance, "lyrics": arguments.enhance_lyrics}
+    if not any(wanted.values()):
+        if arguments.enhancer is not None:
+            raise Refusal("--enhancer only chooses the language model. Add --enhance to use it.")
+        return []
+    name = enhancing.usual_enhancer(store.home) if arguments.enhancer is None else arguments.enhancer
+    return [enhancing.plan(name, clip.request, field) for field in wanted if wanted[field]]
+
+
+def enhanced(
+    store: JobStore, clip: generation.Plan, enhancements: list[enhancing.Enhancement], policy: Policy, agreed: bool
+) -> generation.Plan:
+    for planned in enhancements:
+        field = planned.assignment.field
+        ensure_downloaded(store, planned.enhancer, agreed)
+        say("\n".join([f"{planned.enhancer.title} writes the {field}.", *planned.notes]))
+        job = follow(store, enhancing.submit(store, planned, policy, clip.vram))
+        again = generation.plan(replace(clip.request, **{field: job.result["text"]}))
+        notes = list(dict.fromkeys([*clip.notes, *again.notes]))
+        clip = replace(
+            clip, request=again.request, notes=notes, enhanced={**clip.enhanced, field: enhancing.origin(job)}
+        )
+    return clip

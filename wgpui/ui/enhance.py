@@ -1,0 +1,217 @@
+"""The Enhance buttons: a rewrite streams into its box, where it can be edited, cancelled or undone."""
+
+import difflib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui import any_model, enhancing, units
+from wgpui.jobs import Job, State
+from wgpui.jobs.status_text import status_text
+from wgpui.settings import load_preferences, save_preferences
+from wgpui.ui import markup, model_picker
+from wgpui.ui.services import ACTION, QUIET, Services
+from wgpui_models.enhancer import catalog
+from wgpui_models.errors import Refusal
+from wgpui_models.request import Request
+
+POLL_SECONDS = 0.1
+STILL_ALIKE = 0.4  # of the words: below this, an edited rewrite is a text of the user's own
+STREAMING: dict[str, Any] = {**ACTION, "concurrency_limit": None}
+Changes = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class Take:
+    before: str  # what Undo brings back
+    text: str
+    origin: dict[str, Any]
+
+
+@dataclass
+class Session:
+    """One browser tab's rewrites, by field of the request."""
+
+    takes: dict[str, list[Take]] = field(default_factory=dict)
+    running: int | None = None  # a job
+    awaiting_download: str | None = None  # a field
+
+    def source(self, name: str, text: str) -> str:
+        """Enhancing an untouched rewrite again is another take on the same idea."""
+        takes = self.takes.get(name)
+        return takes[-1].origin["original"] if takes and takes[-1].text == text else text
+
+    def origins(self, request: Request) -> dict[str, dict[str, Any]]:
+        if self.running is not None:
+            raise Refusal("The enhancer is still writing. Wait for it, or cancel it.")
+        latest = {name: takes[-1] for name, takes in self.takes.items() if takes}
+        return {name: take.origin for name, take in latest.items() if _alike(take.text, getattr(request, name) or "")}
+
+
+def _alike(rewrite: str, edited: str) -> bool:
+    return difflib.SequenceMatcher(None, rewrite.split(), edited.split(), autojunk=False).ratio() >= STILL_ALIKE
+
+
+@dataclass(frozen=True)
+class _Row:
+    box: gr.Textbox
+    start: gr.Button
+    cancel: gr.Button
+    undo: gr.Button
+    status: gr.HTML
+
+
+class Enhance:
+    """Add the buttons under each box and the picker, then call `wire`."""
+
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self.session = gr.State(Session())
+        self.rows: dict[str, _Row] = {}
+
+    def add_buttons(self, name: str, box: gr.Textbox, label: str) -> None:
+        small: dict[str, Any] = {"size": "sm", "scale": 0, "min_width": 90}
+        with gr.Row(elem_classes="enhance-row", elem_id=f"enhance-{name}"):
+            start = gr.Button(label, **small | {"min_width": 110})
+            cancel, undo = (gr.Button(text, visible=False, **small) for text in ("Cancel", "Undo"))
+            status = gr.HTML(apply_default_css=False, scale=1, min_width=160)
+        self.rows[name] = _Row(box, start, cancel, undo, status)
+
+    def add_picker(self) -> None:
+        choices = [(f"{row.title} ({units.file_size(row.size_bytes)})", row.name) for row in catalog.ENHANCERS.values()]
+        with gr.Accordion("Prompt enhancer", open=False, elem_id="enhancer") as self.picker:
+            self.chosen = gr.Dropdown(
+                choices,
+                label="Language model",
+                info="It runs on this machine. For another, type its folder or hub id and press Enter.",
+                allow_custom_value=True,
+            )
+            self.card = gr.HTML(apply_default_css=False)
+            self.download = gr.Button(visible=False, variant="primary")
+
+    def wire(self, app: gr.Blocks, inputs: Sequence[Any], request_from: Callable[[tuple[Any, ...]], Request]) -> None:
+        about = [self.card, self.download]
+        outputs = [self.picker, *about, *(part for row in self.rows.values() for part in vars(row).values())]
+        given = [self.session, self.chosen, *inputs]
+
+        def enhance(name: str, session: Session, chosen: str, *values: Any) -> Iterator[Changes]:
+            with markup.refusals_shown():
+                request = request_from(values)
+                yield from self._enhance(name, session, chosen, request)
+
+        def download(session: Session, chosen: str, *values: Any) -> Iterator[Changes]:
+            with markup.refusals_shown():
+                name, session.awaiting_download = session.awaiting_download, None
+                job = any_model.submit_download(self.services.store, catalog.resolve(chosen))
+                job = yield from self._follow(name or "prompt", session, job, {self.download: gr.update(visible=False)})
+                yield self._idle(name or "prompt", session, self._ending(job)) | self._about(chosen)
+            if name and job.state is State.DONE:
+                yield from enhance(name, session, chosen, *values)
+
+        for name, row in self.rows.items():
+            row.start.click(partial(enhance, name), given, outputs, **STREAMING)
+            row.cancel.click(self._cancel, self.session, None, **QUIET)
+            row.undo.click(partial(self._undo, name), self.session, outputs, **QUIET)
+        self.download.click(download, given, outputs, **STREAMING)
+        self.chosen.change(self._about, self.chosen, about, trigger_mode="always_last", **QUIET)
+        self.chosen.input(self._remember, self.chosen, None, **ACTION)
+        app.load(self._restore, self.session, [self.chosen, *outputs], **QUIET)
+
+    def _enhance(self, name: str, session: Session, chosen: str, request: Request) -> Iterator[Changes]:
+        if session.running is not None:
+            raise Refusal("The enhancer is still writing. Wait for it, or cancel it.")
+        row, before = self.rows[name], getattr(request, name) or ""
+        planned = enhancing.plan(chosen or "", replace(request, **{name: session.source(name, before)}), name)
+        if not catalog.is_downloaded(planned.enhancer):
+            session.awaiting_download = name
+            hint = _line("This needs a language model. Choose one under “Prompt enhancer”, and download it.")
+            yield {self.picker: gr.update(open=True), row.status: hint} | self._about(chosen)
+            return
+        store = self.services.store
+        job = enhancing.submit(store, planned, vram=load_preferences(store.home).vram)
+        job = yield from self._follow(name, session, job, {self.picker: gr.update(open=False)})
+        if job.state is not State.DONE:
+            yield self._idle(name, session, self._ending(job), value=before)
+            return
+        session.takes.setdefault(name, []).append(Take(before, job.result["text"], enhancing.origin(job)))
+        yield self._idle(name, session, _credit(session.takes[name][-1], planned.notes), value=job.result["text"])
+
+    def _follow(self, name: str, session: Session, job: Job, first: Changes) -> Any:
+        """Yields changes, and returns the ended job. A closed tab cancels a rewrite, which nobody would read."""
+        row, store, shown = self.rows[name], self.services.store, ("", "")
+        session.running = job.id
+        try:
+            busy = {row.start: gr.update(visible=False), row.undo: gr.update(visible=False)}
+            yield first | busy | {row.cancel: gr.update(visible=True), row.box: gr.update(interactive=False)}
+            while (job := store.get(job.id)).active:
+                if (now := (status_text(store, job), job.progress.draft)) != shown:
+                    yield {row.status: _line(now[0])} | ({row.box: now[1]} if now[1] else {})
+                    shown = now
+                time.sleep(POLL_SECONDS)
+        finally:
+            session.running = None
+            if job.kind == "enhance":
+                store.cancel(job.id)
+        return job
+
+    def _idle(self, name: str, session: Session, status: Markup, **box: str) -> Changes:
+        row = self.rows[name]
+        return {
+            row.box: gr.update(interactive=True, **box),
+            row.start: gr.update(visible=True),
+            row.cancel: gr.update(visible=False),
+            row.undo: gr.update(visible=bool(session.takes.get(name))),
+            row.status: status,
+        }
+
+    def _ending(self, job: Job) -> Markup:
+        return _line("Cancelled.") if job.state is State.CANCELLED else markup.job_status(self.services.store, job)
+
+    def _cancel(self, session: Session) -> None:
+        if session.running is not None:
+            self.services.store.cancel(session.running)
+
+    def _undo(self, name: str, session: Session) -> Changes:
+        if not (takes := session.takes.get(name)):
+            return self._idle(name, session, Markup())
+        before = takes.pop().before
+        return self._idle(name, session, _credit(takes[-1]) if takes else Markup(), value=before)
+
+    def _about(self, chosen: str | None) -> Changes:
+        try:
+            spec = catalog.resolve(chosen or "")
+        except Refusal as refusal:
+            return {self.card: markup.notice(refusal, "error"), self.download: gr.update(visible=False)}
+        return {self.card: model_picker.model_card(spec), self.download: model_picker.download_offer(spec)}
+
+    def _remember(self, chosen: str | None) -> None:
+        with markup.refusals_shown():
+            save_preferences(self.services.home, enhancer=chosen or None)
+
+    def _restore(self, session: Session) -> Changes:
+        """The page opens on the last job's prompt, so a rewrite in it can still be undone."""
+        try:
+            changes: Changes = {self.chosen: enhancing.usual_enhancer(self.services.home)}
+        except Refusal:  # the plan under the form names the cause
+            changes = {self.chosen: catalog.DEFAULT.name}
+        for job in self.services.store.recent("generate", limit=1):
+            if origin := job.request.get("enhanced", {}).get("prompt"):
+                session.takes["prompt"] = [take := Take(origin["original"], job.request["request"]["prompt"], origin)]
+                changes |= {
+                    self.rows["prompt"].undo: gr.update(visible=True),
+                    self.rows["prompt"].status: _credit(take),
+                }
+        return changes
+
+
+def _line(text: str) -> Markup:
+    return Markup('<p class="muted" role="status">{}</p>').format(text)
+
+
+def _credit(take: Take, notes: Sequence[str] = ()) -> Markup:
+    return _line(" ".join([f"Written by {take.origin['enhancer']} with seed {take.origin['seed']}.", *notes]))
