@@ -22,7 +22,7 @@ from wgpui_models.loras import EXPERTS, Lora
 from wgpui_models.quantised import QuantisedLinear, frozen
 from wgpui_models.single_files import renaming
 from wgpui_models.single_files.headers import Header, read_header
-from wgpui_models.single_files.reading import DTYPES, Stored, tensors_of
+from wgpui_models.single_files.reading import CPU, DTYPES, Stored, tensors_of
 
 ADAPTER = "wgpui"
 PREFIX = r"(?:(?:base_model\.model|model|diffusion_model|transformer|unet|pipe\.dit)\.|lora_unet__?|lora_transformer_)*"
@@ -55,14 +55,14 @@ class Change(NamedTuple):
     up: Stored
     down: Stored | None = None
 
-    def whole(self) -> Tensor:
-        up = self.up.copy(torch.float32) * self.factor
-        return up if self.down is None else up.flatten(1) @ self.down.copy(torch.float32).flatten(1)
+    def whole(self, home: torch.device) -> Tensor:
+        up = self.up.copy(torch.float32, home) * self.factor
+        return up if self.down is None else up.flatten(1) @ self.down.copy(torch.float32, home).flatten(1)
 
 
 @dataclass
 class Adapters:
-    """The denoisers must hold their real weights, with no offloading hooks, whenever `apply` is called."""
+    """The denoisers must have no offloading hooks when `apply` is called. Skeletons get LoRAs with no weights."""
 
     pipe: Any
     family: str
@@ -112,8 +112,8 @@ class Adapters:
                     continue
                 weight = getattr(owner, name)
                 if (owner, name) not in self._replaced:
-                    self._replaced[owner, name] = weight.detach().to("cpu", copy=True)
-                changed = weight.float() + change.whole().to(weight.device).view(weight.shape)
+                    self._replaced[owner, name] = weight.to(weight.device if weight.is_meta else CPU, copy=True)
+                changed = weight.float() + change.whole(weight.device).view(weight.shape)
                 setattr(owner, name, frozen(changed.to(weight.dtype)))
         if low_rank:
             _inject(model, low_rank)

@@ -53,6 +53,15 @@ def is_downloaded(spec: ModelSpec) -> bool:
     return hub.cached_folder(spec.repo) is not None
 
 
+def has_part(spec: ModelSpec, part: str) -> bool:
+    source = spec.sources[part]
+    path = hub.cached_folder(source.repo, source.path_of(folders.config_file(part)))
+    try:
+        return path is not None and bool(folders.check_parts({part: path}))
+    except Refusal:
+        return False
+
+
 def download_size(spec: ModelSpec) -> int:
     """The bytes still to fetch. Asks the hub, unless there are none."""
     if is_downloaded(spec):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -57,6 +58,7 @@ def parse(text: str) -> Lora:
     return {"path": found[1], "strength": strength, "expert": found[3] and found[3].lower()}
 
 
+@lru_cache(maxsize=MAX_LORAS)
 def target_of(header: Header) -> Target:
     keys = "\n".join(header.entries)
     if not recognition.LORA_KEY.search(keys):

@@ -1,6 +1,7 @@
 """Tiny models saved as single files: in their publishers' key names, in fp8 and GGUF, and LoRAs for them."""
 
 import functools
+import json
 import re
 import tempfile
 from pathlib import Path
@@ -14,6 +15,8 @@ from transformers import UMT5EncoderModel
 
 from support import tiny_pipelines
 from wgpui_models import quantised, synthetic
+from wgpui_models.catalog import CATALOG
+from wgpui_models.families import family_of
 
 CPU = torch.device("cpu")
 _root = tempfile.TemporaryDirectory(prefix="single-files-")
@@ -149,6 +152,29 @@ def save(weights, path, metadata=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, path, metadata)
     return path
+
+
+def hollow(weights, path):
+    """A file of the published size that takes no room: a header, then a hole."""
+    table, end = {}, 0
+    for key, tensor in weights.items():
+        table[key] = {"dtype": "F8_E4M3", "shape": tensor.shape, "data_offsets": [end, end := end + tensor.numel()]}
+    header = json.dumps(table).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
+    return path
+
+
+@functools.cache
+def published(row, part):
+    """The skeleton of a catalog row's part, in its publisher's names."""
+    spec = CATALOG[row]
+    model = synthetic.skeleton(family_of(spec).COMPONENTS[part].model_class, spec.architecture[part])
+    if spec.family != "wan":
+        return original(model, LTX_VAE if part == "vae" else LTX_DENOISER)
+    return original(model, WAN_DENOISER if part != "vae" else WAN22_VAE if model.config.is_residual else WAN21_VAE)
 
 
 def in_fp8(weights, layout):

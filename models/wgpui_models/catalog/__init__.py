@@ -39,7 +39,7 @@ MAX_NAME_LENGTH = 4096
 HUB_ID = re.compile(r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:/tree/main)?/?", re.ASCII)
 
 _FAMILIES = (wan, ltx, ltx2, kandinsky, ace_step)
-_PIPELINES = {name: like for family in _FAMILIES for name, like in family.PIPELINES.items()}
+PIPELINES = {name: like for family in _FAMILIES for name, like in family.PIPELINES.items()}
 CATALOG: dict[str, ModelSpec] = {row.name: row for family in _FAMILIES for row in family.ROWS}
 STARTERS = tuple(row for row in CATALOG.values() if row.folder)
 OPTIONS: dict[str, Option] = {option.name: option for row in CATALOG.values() for option in row.options}
@@ -136,10 +136,10 @@ def _describe(folder: Path, name: str) -> ModelSpec:
     found = folders.Pipeline(folder, name)
     if isinstance(found.class_name, list):
         raise Refusal("This model's pipeline is custom code, which wgpui never runs.")
-    if not isinstance(found.class_name, str) or found.class_name not in _PIPELINES:
-        raise Refusal(f"The pipeline class in {folder} is {found.class_name!r}. wgpui runs {', '.join(_PIPELINES)}.")
+    if not isinstance(found.class_name, str) or found.class_name not in PIPELINES:
+        raise Refusal(f"The pipeline class in {folder} is {found.class_name!r}. wgpui runs {', '.join(PIPELINES)}.")
     try:
-        spec = _PIPELINES[found.class_name](found)
+        spec = PIPELINES[found.class_name](found)
     except (TypeError, ValueError, IndexError, KeyError) as error:
         raise Refusal(f"A config.json in {folder} has a value of the wrong kind: {error}") from None
     if not all(1 <= multiple <= spec.limits.max_side for multiple in (spec.side_multiple, spec.frame_multiple)):

@@ -79,6 +79,8 @@ class Stored:
         """Read, not mapped: mapped pages would count beside the copy."""
         entry, rows = self.entry, self.shape[0] if len(self.shape) > 1 else 1
         out = torch.empty(rows, entry.elements // rows, dtype=dtype, device=home)
+        if out.is_meta:
+            return out.view(self.shape)
         scale = self.scale and self.scale.copy(torch.float32, home).view(-1, 1).expand(rows, 1)
         row_bytes, step = entry.size // rows, max(CHUNK // out.shape[1], 1)
         for first in range(0, rows, step):

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,15 +79,22 @@ class Contents:
 
 
 def recognise(path: Path) -> Contents:
-    header = read_header(path)
-    keys = "\n".join(header.entries)
+    return _contents(read_header(path))
+
+
+@lru_cache(maxsize=32)  # a page resolves its model at every keystroke
+def _contents(header: Header) -> Contents:
+    path, keys = header.path, "\n".join(header.entries)
+    piece = f"{path} holds only a piece of a model. If it is one shard, name the model's diffusers folder."
+    if re.search(r"-\d{5}-of-(?!00001)\d{5}$", path.stem):
+        raise Refusal(piece)
     if LORA_KEY.search(keys):
         raise Refusal(f"{path} is a LoRA. Choose the model that it is for, and add it as a LoRA.")
     refuse_other_models(header)
     try:
         parts = {held.part: held for held in _held(header.entries, keys)}
     except (LookupError, ArithmeticError):
-        raise Refusal(f"{path} holds only a piece of a model. If it is one shard, name the model's folder.") from None
+        raise Refusal(piece) from None
     if not parts:
         raise Refusal(f"{path} holds no denoiser, text encoder or VAE of {', '.join(FAMILY_TITLES.values())}.")
     _check_formats(header)

@@ -1,0 +1,253 @@
+"""The models, single files and LoRAs that are on disk, used where they lie. Reads only headers; imports no torch."""
+
+import os
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import huggingface_hub
+from huggingface_hub import CachedRepoInfo, HFCacheInfo, constants
+
+from wgpui_models import catalog, download, fields, loras
+from wgpui_models.catalog import CATALOG, STARTERS, resolve, with_files
+from wgpui_models.errors import Refusal
+from wgpui_models.folders import INDEX, WEIGHT_SUFFIXES, read_json
+from wgpui_models.single_files.headers import Header, read_header
+from wgpui_models.single_files.recognition import LORA_KEY, PART_TITLES, Held, precision, recognise
+from wgpui_models.spec import ModelSpec
+
+Kind = Literal["pipeline", "checkpoint", "denoiser", "text encoder", "VAE", "LoRA", "other"]
+MAX_DEPTH = 6
+NOT_MODELS = {"custom_nodes", "node_modules", "site-packages", "python_embeded", "venv", "__pycache__"}
+DENOISER_FOLDERS = {"diffusion_models", "unet", "checkpoints"}  # of ComfyUI's models folder
+TEXT_ENCODERS = {"wan": ("UMT5", "Apache-2.0"), "ltx": ("T5", "Apache-2.0"), "ltx2": ("Gemma 3", "Gemma Terms of Use")}
+UNKNOWN_LICENCE = "that of its publisher"
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str  # what `choose` and `remove` take: a catalog name, a hub id or a path
+    path: Path
+    title: str
+    size_bytes: int
+    kind: Kind = "other"
+    what: str = ""
+    family: str | None = None
+    licence: str = UNKNOWN_LICENCE
+    problem: str | None = None  # why it cannot be used
+    parts: tuple[Held, ...] = field(default=(), repr=False)
+    target: loras.Target | None = field(default=None, repr=False)
+
+    def suits(self, spec: ModelSpec) -> bool:
+        """Whether it can be one of that model's files or LoRAs."""
+        if self.target:
+            return self.target.fits(spec)
+        return bool(self.parts) and not any(held.misfit(spec) for held in self.parts)
+
+
+def checked_folder(typed: str | os.PathLike[str]) -> Path:
+    folder = fields.path("folder", os.fspath(typed))
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        raise Refusal(f"The folder {folder} cannot be read: {error.strerror}.") from None
+    if (folder := folder.resolve()) == folder.parent:
+        raise Refusal(f"{folder} is a whole disk. Add the folder on it that holds the models.")
+    return folder
+
+
+def scan(folders: Iterable[Path] = ()) -> list[Found]:
+    """The Hugging Face cache, less other programs' models, and then each folder."""
+    found = [one for repo, _ in _cached_repos() for one in _in_repo(repo)]
+    seen = {Path(constants.HF_HUB_CACHE).resolve(), *(row.folder.resolve() for row in STARTERS if row.folder)}
+    return found + [one for folder in folders for one in _in_folder(Path(folder), MAX_DEPTH, seen)]
+
+
+def choose(
+    model: str | os.PathLike[str],
+    files: Iterable[str | os.PathLike[str]] = (),
+    *,
+    fp8: bool = False,
+    folders: Sequence[Path] = (),
+) -> ModelSpec:
+    """The model with these single files, and with any others on disk that would save a download."""
+    spec = with_files(os.fspath(model), [fields.path("file", os.fspath(file)) for file in files], fp8)
+    lacking = [
+        part
+        for part in spec.sources.keys() & PART_TITLES.keys() - {"transformer", "transformer_2", *spec.files}
+        if spec.files and not download.has_part(spec, part)
+    ]
+    if not lacking:
+        return spec
+    given = next(iter(spec.files.values()))
+    tree = next((folder.parent for folder in given.parents if folder.name in DENOISER_FOLDERS), None)
+    near = _in_folder(tree, MAX_DEPTH, set()) if tree else _in_folder(given.parent, 0, set())
+    supplied = dict(spec.files)
+    for one in (*near, *scan(folders)):
+        # Qwen-Image's VAE has the keys and shapes of Wan's.
+        if one.kind in ("text encoder", "VAE") and one.suits(spec) and "qwen" not in one.title.lower():
+            supplied = {held.part: one.path for held in one.parts if held.part in lacking} | supplied
+    return resolve(catalog.files.joined(catalog.files.split(spec.name)[0], supplied, spec.fp8))
+
+
+def remove(name: str, folders: Iterable[Path] = ()) -> int:
+    """Delete something that `scan` lists, or a repository of the cache by its id. Gives the bytes freed."""
+    ids = {source.repo for source in CATALOG[name].sources.values()} if name in CATALOG else {name}
+    found = next((one for one in scan(folders) if one.name == name), None)
+    strategies = []
+    for repo, cache in _cached_repos():
+        files = [file for revision in repo.revisions for file in revision.files if str(file.file_path) == name]
+        if repo.repo_id in ids:
+            strategies.append(cache.delete_revisions(*(revision.commit_hash for revision in repo.revisions)))
+        elif files and found:
+            strategies.append(cache.delete_files(*files))
+    if not (strategies or found):
+        raise Refusal(f"{name} is not among the models on disk, so nothing was removed.")
+    try:
+        if found and not strategies:
+            return _remove_pipeline(found.path) if found.kind == "pipeline" else _unlink(found.path)
+        for strategy in strategies:
+            strategy.execute()
+        return sum(strategy.expected_freed_size for strategy in strategies)
+    except OSError as error:
+        raise Refusal(f"{error.filename or name} cannot be removed: {error.strerror}.") from None
+
+
+def _unlink(path: Path) -> int:
+    """A link goes, and what it points to stays."""
+    freed = 0 if path.is_symlink() else _bytes_in(path) if path.is_dir() else path.stat().st_size
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+    return freed
+
+
+def _remove_pipeline(folder: Path) -> int:
+    """Only the parts that its index names: the folder may hold other things of the user's."""
+    if folder.is_symlink():
+        return _unlink(folder)
+    named = read_json(folder / INDEX).keys() | {part for row in CATALOG.values() for part in row.parts}
+    freed = sum(_unlink(path) for path in list(folder.iterdir()) if path.name in named and path.is_dir())
+    freed += _unlink(folder / INDEX)
+    with suppress(OSError):
+        folder.rmdir()
+    return freed
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(Path(parent, name).lstat().st_size for parent, _, names in os.walk(folder) for name in names)
+
+
+def _cached_repos() -> list[tuple[CachedRepoInfo, HFCacheInfo]]:
+    """Each with a cache of its own to delete from, since a copy of a repository has the same commits."""
+    if not Path(constants.HF_HUB_CACHE).is_dir():
+        return []
+    cache = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE)
+    repos = sorted((repo for repo in cache.repos if repo.repo_type == "model"), key=lambda repo: repo.repo_id)
+    return [(repo, replace(cache, repos=frozenset({repo}))) for repo in repos]
+
+
+def _in_repo(repo: CachedRepoInfo) -> Iterator[Found]:
+    main = repo.refs.get("main")
+    row = next((row for row in CATALOG.values() if row.repo == repo.repo_id), None)
+    if main and row:
+        problem = None if download.is_downloaded(row) else "It is not fully downloaded."
+        yield _pipeline(row, main.snapshot_path, repo.size_on_disk, problem)
+    elif main and _is_ours(main.snapshot_path):
+        yield replace(_folder(main.snapshot_path), name=repo.repo_id, title=repo.repo_id, size_bytes=repo.size_on_disk)
+    paths = {file.blob_path: file.file_path for revision in repo.revisions for file in revision.files}
+    for path in sorted(paths.values()):
+        is_loose = path.suffix.lower() in WEIGHT_SUFFIXES and not (path.parent.parent / INDEX).exists()
+        if is_loose and not (one := _file(path)).problem:
+            yield one
+
+
+def _in_folder(folder: Path, depth: int, seen: set[Path]) -> Iterator[Found]:
+    try:
+        if (real := folder.resolve()) in seen:  # links may lead in circles
+            return
+        seen.add(real)
+        with os.scandir(folder) as listing:
+            entries = sorted((entry.name, entry.is_dir()) for entry in listing if not entry.name.startswith("."))
+    except (OSError, RuntimeError):  # a disk that is not plugged in, or a folder that is not the user's
+        return
+    is_pipeline = (INDEX, False) in entries
+    if is_pipeline and _is_ours(folder):
+        yield _folder(folder)
+    for name, is_folder in entries:
+        if is_folder and depth and not is_pipeline and name not in NOT_MODELS:
+            yield from _in_folder(folder / name, depth - 1, seen)
+        elif not is_folder and Path(name).suffix.lower() in WEIGHT_SUFFIXES:
+            yield _file(folder / name)
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return str(read_json(folder / INDEX).get("_class_name")) in catalog.PIPELINES
+    except Refusal:
+        return False
+
+
+def _pipeline(spec: ModelSpec, path: Path, size: int, problem: str | None = None) -> Found:
+    return Found(
+        spec.name, path, spec.title, size, "pipeline", "diffusers pipeline", spec.family, spec.licence, problem
+    )
+
+
+def _folder(path: Path) -> Found:
+    try:
+        spec = resolve(path)
+    except Refusal as refusal:
+        return Found(str(path), path, path.name, _bytes_in(path), "pipeline", problem=str(refusal))
+    return replace(_pipeline(spec, path, spec.size_bytes), name=str(path))
+
+
+def _file(path: Path) -> Found:
+    try:
+        status = path.stat()
+    except OSError as error:
+        return Found(str(path), path, path.name, 0, problem=f"{path} cannot be read: {error.strerror}.")
+    return _described(path, status.st_size, status.st_mtime_ns)
+
+
+@lru_cache(maxsize=2**15)
+def _described(path: Path, size: int, _modified: int) -> Found:
+    found = Found(str(path), path, path.name, size)
+    try:
+        header = read_header(path)
+        is_lora = LORA_KEY.search("\n".join(header.entries))
+        found = replace(found, **(_lora(header) if is_lora else _weights(header)))
+    except Refusal as refusal:
+        return replace(found, problem=str(refusal))
+    stated = (header.metadata.get(key) for key in ("modelspec.license", "general.license", "license"))
+    licence = next((text.strip().partition("\n")[0] for text in stated if isinstance(text, str) and text.strip()), "")
+    return replace(found, licence=textwrap.shorten(licence, 80) or found.licence)
+
+
+def _lora(header: Header) -> dict[str, Any]:
+    target = loras.target_of(header)
+    return {"kind": "LoRA", "what": f"LoRA for {target.title}", "family": target.families[0], "target": target}
+
+
+def _weights(header: Header) -> dict[str, Any]:
+    parts = recognise(header.path).parts
+    first = next(iter(parts.values()))
+    rows = [row for row in CATALOG.values() if row.repo and not first.misfit(row)]
+    kind = {"transformer": "denoiser", "text_encoder": "text encoder", "connectors": "text encoder"}.get(
+        first.part, "VAE"
+    )
+    what, licence = first.title, rows[0].licence if rows else UNKNOWN_LICENCE
+    if kind == "denoiser":
+        kind = "checkpoint" if len(parts) > 1 else kind
+        what = f"{kind} of {' or '.join(row.title for row in rows)}" if rows else what
+    elif first.part == "text_encoder":
+        name, licence = TEXT_ENCODERS[first.family]
+        what += f" ({name})"
+    what += f", {precision(header)}"
+    return {"kind": kind, "what": what, "family": first.family, "licence": licence, "parts": tuple(parts.values())}

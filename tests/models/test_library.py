@@ -1,0 +1,146 @@
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+
+from support import mock_hub, tiny_pipelines
+from support import single_files as files
+from wgpui_models import catalog, library
+from wgpui_models.catalog import CATALOG, resolve
+from wgpui_models.download import download, download_size, is_downloaded
+from wgpui_models.errors import Refusal
+from wgpui_models.generation import generate
+from wgpui_models.loading import load
+from wgpui_models.request import Request
+
+ROW = CATALOG["wan2.1-t2v-1.3b"]
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    catalog._from_hub.cache_clear()
+    with mock_hub.serving(monkeypatch, tmp_path / "cache") as hub:
+        yield hub
+
+
+@pytest.fixture
+def tree(tmp_path):
+    """A ComfyUI folder with a tiny Wan's files."""
+    models, pipe = tmp_path / "ComfyUI" / "models", files.wan()[0]
+    denoiser = files.in_fp8(files.original(pipe.transformer, files.WAN_DENOISER), "scale_weight")[0]
+    files.save(denoiser, models / "diffusion_models" / "wan" / "dit.safetensors", {"modelspec.license": "MIT\nText"})
+    for name in ("qwen_image_vae", "wan_vae"):
+        files.save(files.original(pipe.vae, files.WAN21_VAE), models / "vae" / f"{name}.safetensors")
+    (models / "text_encoders").mkdir()
+    files.save_gguf(files.llama_cpp(pipe.text_encoder, "T5ENCODER"), models / "text_encoders" / "umt5.GGUF")
+    files.write_lora(models / "loras" / "style.safetensors", pipe.transformer)
+    return models
+
+
+def by_title(*folders):
+    return {one.title: one for one in library.scan(folders)}
+
+
+def test_a_tree_is_listed_with_what_each_file_is_or_why_it_cannot_be_used(tree):
+    big = files.hollow(files.published(ROW.name, "transformer"), tree / "unet" / "big.safetensors")
+    files.save({"double_blocks.0.img_attn.qkv.weight": torch.ones(1)}, tree / "unet" / "flux.safetensors")
+    (tree / "unet" / "half.safetensors").write_bytes((tree / "vae" / "wan_vae.safetensors").read_bytes()[:-9])
+    torch.save({}, tree / "vae" / "old.pth")
+    (tree / "vae" / "gone.safetensors").symlink_to(tree / "nowhere")
+    (tree / "loras" / "circle").symlink_to(tree)
+    files.save({"a": torch.ones(1)}, tree.parent / "custom_nodes" / "unlisted.safetensors")
+    shutil.copytree(tiny_pipelines.folder(), tree / "diffusers" / "mine")
+
+    listed = library.scan([tree.parent, tree, tree / "unplugged"])
+    found = {one.title: one for one in listed}
+    assert len(found) == len(listed)
+    assert {title: (one.kind, one.what, one.licence) for title, one in found.items() if not one.problem} == {
+        "mine": ("pipeline", "diffusers pipeline", library.UNKNOWN_LICENCE),
+        "big.safetensors": ("denoiser", "denoiser of Wan 2.1 1.3B, fp8", "Apache-2.0"),
+        "dit.safetensors": ("denoiser", "Wan denoiser, scaled fp8", "MIT"),
+        "style.safetensors": ("LoRA", "LoRA for Wan of width 32", library.UNKNOWN_LICENCE),
+        "umt5.GGUF": ("text encoder", "Wan text encoder (UMT5), GGUF Q8_0", "Apache-2.0"),
+        **{
+            f"{name}_vae.safetensors": ("VAE", "Wan VAE, fp32", library.UNKNOWN_LICENCE)
+            for name in ("wan", "qwen_image")
+        },
+    }
+    problems = {title.partition(".")[0]: one.problem for title, one in found.items() if one.problem}
+    for title, cause in {"flux": "Flux", "half": "cut short", "old": "pickle", "gone": "cannot be read"}.items():
+        assert cause in problems.pop(title)
+    assert not problems
+    assert found["big.safetensors"].size_bytes == big.stat().st_size > 10**9
+    assert [title for title, one in found.items() if one.suits(ROW)] == ["big.safetensors"]
+    assert found["style.safetensors"].suits(resolve(tiny_pipelines.folder()))
+
+
+def test_only_what_no_file_supplies_is_downloaded(hub, tree):
+    published = hub.publish("someone/tiny", files.wan()[1])
+    spec = library.choose("someone/tiny", [tree / "diffusion_models" / "wan" / "dit.safetensors"])
+    assert [path.name for path in spec.files.values()] == ["dit.safetensors", "umt5.GGUF", "wan_vae.safetensors"]
+    assert 0 < download_size(spec) < sum(len(data) for name, data in published.items() if name.endswith(".json"))
+    download(spec)
+    assert not [name for name, _ in hub.fetched if name.endswith(".safetensors")]
+
+    hub.stop()
+    catalog._from_hub.cache_clear()
+    assert is_downloaded(resolve(spec.name))
+    assert generate(load(spec), Request(spec.name, "red", **tiny_pipelines.SMALL)).frames.shape == (5, 32, 32, 3)
+
+
+def test_the_cache_is_listed_and_removed_a_model_or_a_file_at_a_time(hub, tree):
+    hub.publish(ROW.repo, tiny_pipelines.folder())
+    hub.publish("someone/repackaged", tree / "vae")
+    hub.repos["someone/other"] = {"model.safetensors": b"not ours"}
+    huggingface_hub.hf_hub_download(ROW.repo, "model_index.json")
+    assert by_title()[ROW.title].problem == "It is not fully downloaded."
+    download(ROW)
+    huggingface_hub.hf_hub_download("someone/other", "model.safetensors")
+    vae = huggingface_hub.hf_hub_download("someone/repackaged", "wan_vae.safetensors")
+
+    found = by_title()
+    assert [(one.name, one.problem) for one in found.values()] == [(ROW.name, None), (vae, None)]
+    assert found[ROW.title].licence == ROW.licence
+    assert library.remove(ROW.name) == found[ROW.title].size_bytes > 0
+    assert not is_downloaded(ROW)
+    assert list(by_title()) == ["wan_vae.safetensors"]
+    assert library.remove(vae) == found["wan_vae.safetensors"].size_bytes
+    assert library.scan() == []
+    assert library.remove("someone/other") == len(b"not ours")
+
+
+def test_removal_takes_only_what_is_listed_and_never_follows_a_link(tree, tmp_path):
+    outside = files.write_lora(tmp_path / "outside" / "kept.safetensors", files.wan()[0].transformer)
+    (link := tree / "loras" / "link.safetensors").symlink_to(outside)
+    (notes := shutil.copytree(tiny_pipelines.folder(), tree / "mine") / "notes.txt").write_text("mine")
+    shutil.rmtree(tree / "mine" / "tokenizer")
+    (tree / "mine" / "tokenizer").symlink_to(outside.parent)
+    starter = CATALOG["starter-video"]
+    for name in (outside, tree, notes, tree / "loras" / ".." / "vae", starter.name, starter.folder):
+        with pytest.raises(Refusal, match="nothing was removed"):
+            library.remove(str(name), [tree, starter.folder.parent])
+    assert library.remove(str(link), [tree]) == 0
+    assert library.remove(str(tree / "mine"), [tree]) > 0
+    assert list((tree / "mine").iterdir()) == [notes]
+    style = by_title(tree)["style.safetensors"]
+    assert library.remove(style.name, [tree]) == style.size_bytes
+    assert outside.exists()
+    assert not list((tree / "loras").iterdir())
+
+
+def test_a_folder_is_checked_before_it_is_added(tree):
+    assert library.checked_folder(f' "{tree}/vae/.." ') == tree.resolve()
+    for typed in (tree / "none", tree / "loras" / "style.safetensors", tree.anchor, "", "a\0"):
+        with pytest.raises(Refusal):
+            library.checked_folder(typed)
+
+
+def test_scanning_imports_no_torch(tree):
+    script = (
+        "import sys; from wgpui_models import library; library.scan([sys.argv[1]]); assert 'torch' not in sys.modules"
+    )
+    environment = {"PYTHONPATH": sys.modules["wgpui_models"].__path__[0] + "/..", "HF_HOME": str(tree / "hub")}
+    subprocess.run([sys.executable, "-c", script, tree], check=True, env=environment)
