@@ -20,7 +20,8 @@ SIZES = ("B", "T", "n_elements")
 def _size_free(path: str) -> tuple[Any, Mapping[str, Callable[[Any], Any]]]:
     """A copy of a kernel that has no autotuner and specialises on no size, and the rules for its flags."""
     module, _, name = path.rpartition(".")
-    kernel, rules = getattr(importlib.import_module(f"fla.{module}"), name), {}
+    kernel = getattr(importlib.import_module(f"fla.{module}"), name)
+    rules: dict[str, Callable[[Any], Any]] = {}
     while isinstance(kernel, Autotuner | Heuristics):
         rules |= getattr(kernel, "values", {})
         kernel = kernel.fn
