@@ -4,6 +4,8 @@ from torch import Tensor
 
 
 def native(q: Tensor, cache: Tensor, place: Tensor, key_mask: Tensor, gate: Tensor | None, scale: float) -> Tensor:
+    if q.is_cpu:  # where reading `place` costs no wait
+        cache, key_mask = cache[:, : int(place) + 1], key_mask[:, : int(place) + 1]
     visible = key_mask & (torch.arange(cache.shape[1], device=q.device) <= place)
     k, v = cache.transpose(1, 3).unbind(2)
     groups = q.reshape(len(q), k.shape[1], -1, q.shape[-1])  # the heads that share keys pass for one head's queries
