@@ -1,6 +1,6 @@
 """Run a loaded model from a prompt to frames or sound, and check what comes out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,20 +8,22 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from wgpui_models import sound
-from wgpui_models.errors import GenerationFailed, Refusal
-from wgpui_models.loading import LoadedModel, Progress, job_of
+from wgpui_models.errors import Refusal
+from wgpui_models.families import job_of
+from wgpui_models.loading import LoadedModel, Progress
+from wgpui_models.plan import Plan
 from wgpui_models.request import Request, settle
 from wgpui_models.sound import Sound
 from wgpui_models.spec import Audio
 from wgpui_models.stages import Run
 
-BLACK_LEVEL = 3  # of 255
+Save = Callable[[Iterator[np.ndarray], Sound | None], None]
 NO_FRAMES = np.empty((0, 0, 0, 3), np.uint8)
 
 
 @dataclass
 class Clip:
-    frames: np.ndarray  # uint8 [T, H, W, 3]; empty from an audio model
+    frames: np.ndarray  # uint8 [T, H, W, 3]; empty from an audio model, or if they were saved as they came
     fps: int
     latents: Tensor  # on the CPU; `decode` takes them
     stage_seconds: dict[str, float]
@@ -29,6 +31,7 @@ class Clip:
     notes: list[str]
     request: Request  # as settled
     sound: Sound | None = None  # as long as the frames, or as the request's seconds
+    plan: Plan | None = None  # that finished the job
 
     @property
     def content(self) -> np.ndarray:
@@ -43,25 +46,35 @@ def generate(
     progress: Progress | None = None,
     cancelled: Callable[[], bool] | None = None,
     track: Sound | None = None,
+    save: Save | None = None,
 ) -> Clip:
     """Make the video or the audio. `progress(stage, done, total)` is called as each stage starts and as it advances.
 
-    The stages are text, image or track, denoise, upsample, refine, decode and sound, less those that the job does not
+    The stages are text, image or track, denoise, upsample, refine, sound and decode, less those that the job does not
     have. `track` is the sound to cover or repaint, at the model's rate.
+
+    `save(frames, sound)` takes a video's frames one by one, as they are decoded. Their iterator raises if the clip is
+    faulty, and after running out of memory `save` is called again.
     """
     for label, name, opened in (("start image", request.image, image), ("track", request.track, track)):
         if name and opened is None:
             raise Refusal(f"The {label} {name} was named but not opened.")
     settled = settle(request, image.size if image else None, loaded.spec, track.seconds if track else None)
+    adapted = loaded.adapt(settled.request)
     run = Run(loaded, job_of(settled.request), progress, cancelled)
     if replace(settled.request, model=request.model) != request:  # else the caller settled it, and has these notes
         run.notes += settled.notes
-    loaded.fit(run.job)
-    frames, heard, latents = _audio(run, loaded.spec.audio, track) if loaded.spec.audio else _video(run, image)
-    return Clip(frames, loaded.spec.fps, latents, run.stage_seconds, run.peak_vram, run.notes, settled.request, heard)
+    run.notes += adapted
+    loaded.fit(replace(settled.request, image="given" if image else None))
+    audio = loaded.spec.audio
+    frames, heard, latents = _audio(run, audio, track) if audio else _video(run, image, save)
+    seconds = run.stage_seconds | ({"save": run.saving_seconds} if save and not audio else {})
+    return Clip(
+        frames, loaded.spec.fps, latents, seconds, run.peak_vram, run.notes, settled.request, heard, loaded.plan
+    )
 
 
-def _video(run: Run, image: Image.Image | None) -> tuple[np.ndarray, Sound | None, Tensor]:
+def _video(run: Run, image: Image.Image | None, save: Save | None) -> tuple[np.ndarray, Sound | None, Tensor]:
     job, spec = run.job, run.loaded.spec
     if image is None and spec.start_image == "required":  # a synthetic model, which is run for its timings
         image = Image.radial_gradient("L")
@@ -69,17 +82,11 @@ def _video(run: Run, image: Image.Image | None) -> tuple[np.ndarray, Sound | Non
         image = ImageOps.fit(image.convert("RGB"), (job.width, job.height), Image.Resampling.LANCZOS)
     with run.running():
         latents = run.denoise(image)
-        frames = run.decode(latents.main)
-        heard = None if latents.sound is None else run.decode_sound(latents.sound)
-    if frames.shape != (job.frames, job.height, job.width, 3):
-        count, height, width, _ = frames.shape
-        raise GenerationFailed(
-            f"The model made {count} frames of {width}×{height}, not {job.frames} of {job.width}×{job.height}. "
-            "The scale factors in its VAE's config.json may be wrong."
+        heard = (
+            None if latents.sound is None else sound.finished(run.decode_sound(latents.sound), job.frames / spec.fps)
         )
-    if frames.max() <= BLACK_LEVEL:
-        raise GenerationFailed("Every frame came out black. The model's weights may be damaged.")
-    return frames, heard and sound.finished(heard, job.frames / spec.fps), latents.main
+        frames = run.decode(latents.main, save and (lambda frames: save(frames, heard)))
+    return NO_FRAMES if save else frames, heard, latents.main
 
 
 def _audio(run: Run, audio: Audio, track: Sound | None) -> tuple[np.ndarray, Sound | None, Tensor]:

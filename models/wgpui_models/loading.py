@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import diffusers
@@ -12,18 +12,22 @@ import torch
 import transformers
 from torch import nn
 
-from wgpui_models import placement, presets
+from wgpui_kernels import graphs
+from wgpui_models import planner, presets
 from wgpui_models.adapters import Adapters
 from wgpui_models.errors import Refusal
-from wgpui_models.families import Family, Job, family_of
+from wgpui_models.families import Family, Job, family_of, job_of
+from wgpui_models.offloading import Weights, blocks_of
 from wgpui_models.parts import Parts
-from wgpui_models.placement import Footprint, Placement, Role
+from wgpui_models.placement import CPU, Residence
+from wgpui_models.plan import TILES, Placement, Plan, Role
+from wgpui_models.prompt_cache import PromptCache
 from wgpui_models.request import Request
-from wgpui_models.routing import RouteReport, route
+from wgpui_models.routing import RouteReport, filters, route
 from wgpui_models.spec import ModelSpec
 
 Progress = Callable[[str, int, int], None]
-CPU = torch.device("cpu")
+STRAIGHT_TO_GPU = 0.7  # of the budget: weights that take more wait in system memory for the first job's plan
 
 
 @dataclass
@@ -32,14 +36,21 @@ class LoadedModel:
     pipe: Any
     device: torch.device
     dtype: torch.dtype  # of the denoiser and the VAE's decoder
-    placement: Placement  # a string that says where the weights are
-    weight_bytes: dict[str, int]
+    vram: float | None = None  # the budget in GB, or None for what is free
+    pinned: bool = False  # the caller chose the plan, so `fit` leaves it
     routing: Any = None  # what `route` reported
-    pinned: bool = False  # the caller chose the placement, so `fit` leaves it
-    adapters: Adapters = field(init=False)
+    plan: Plan = field(default_factory=lambda: Plan(Placement.CPU))
+    prompts: PromptCache = field(default_factory=PromptCache)
 
     def __post_init__(self) -> None:
         self.adapters = Adapters(self.pipe, self.spec.family)
+        roles = {name: component.role for name, component in self.family.COMPONENTS.items()}
+        self.residence = Residence(self.modules(), roles, self.device)
+        self._tiles: tuple[int, ...] = TILES  # that the last job can be cut into
+
+    @property
+    def placement(self) -> Placement:
+        return self.plan.placement
 
     @property
     def family(self) -> Family:
@@ -52,65 +63,96 @@ class LoadedModel:
             if getattr(self.pipe, name, None) is not None and role in (None, component.role)
         }
 
+    def _on_gpu(self) -> dict[str, int]:
+        """Bytes of weights by part, between turns."""
+        self.residence.end_turn()
+        return {name: sum(p.nbytes for p in one.parameters() if p.is_cuda) for name, one in self.modules().items()}
+
     def place(self, wanted: Placement) -> None:
-        roles = {name: component.role for name, component in self.family.COMPONENTS.items()}
-        leaving = [
-            name
-            for name, module in self.modules().items()
-            if not wanted.keeps_on_device(roles[name]) and next(module.parameters()).is_cuda
-        ]
-        check_host_memory(self.spec.title, sum(self.weight_bytes[name] for name in leaving))
+        self.follow(Plan(wanted, blocks=len(blocks_of(self.pipe.transformer))))
+
+    def follow(self, plan: Plan) -> None:
+        roles = self.residence.roles
+        leaving = [size for name, size in self._on_gpu().items() if not plan.placement.keeps_on_device(roles[name])]
+        check_host_memory(self.spec.title, sum(leaving))
+        if plan != self.plan:
+            graphs.drop()
+        self.plan = plan
         try:
-            placement.apply(wanted, self.modules(), roles, self.device)
-            self.placement = wanted
+            return self.residence.apply(plan)
         except torch.OutOfMemoryError:
-            if (leaner := wanted.leaner()) is None:
+            if (leaner := plan.leaner("denoise")) is None:
                 raise
-            self.place(leaner)
+        return self.follow(leaner)
+
+    def fit(self, request: Request) -> None:
+        """Follow the fastest plan for a settled request, in the budget or in the VRAM that is free now."""
+        held, plan = sum(self._on_gpu().values()), self.plan
+        if not self.pinned:
+            filters.forget(nn.ModuleList(self.modules("vae").values()))  # or they would count as another's memory
+            weights = {name: Weights.of(module) for name, module in self.modules().items()}
+            card = planner.this_card(self.vram, held)
+            plan = planner.preview(self.spec, request, card, self.dtype, weights) if card else Plan(plan.placement)
+        self._tiles = self.family.tiles(job_of(request))
+        self.follow(plan)
+
+    def step_down(self, stage: str) -> str | None:
+        """After running out of memory: follow the next leaner plan and say so, or return None if there is none."""
+        self.family.reset(self.pipe)
+        graphs.drop()
+        gc.collect()
+        torch.cuda.empty_cache()
+        can_move = sum(self._on_gpu().values()) <= free_host_memory()
+        if (plan := self.plan.leaner(stage, self._tiles, can_move)) is None:
+            return None
+        self.follow(plan)
+        return f"The {stage} stage ran out of GPU memory, and was tried again: {self.plan}."
+
+    def vacate(self) -> None:
+        """Take the weights off the GPU until the next job."""
+        plan = self.plan
+        self.follow(replace(plan, placement=Placement.TAKE_TURNS))
+        self.plan = plan
+        torch.cuda.empty_cache()
 
     def adapt(self, request: Request) -> list[str]:
         """Give the model a settled request's LoRAs and preset. Returns a note on each LoRA that fits only in part."""
         self.adapters.choose_preset(request.preset)
         if self.adapters.differ_from(request.loras):
-            denoisers = self.modules("denoiser")
-            home = self.device if self.placement.keeps_on_device("denoiser") else CPU
-            placement.apply(Placement.CPU, denoisers, dict.fromkeys(denoisers, "denoiser"), home)  # takes hooks off
-            try:
-                self.adapters.apply(request.loras)
-            finally:
-                self.weight_bytes |= {name: sum(p.nbytes for p in one.parameters()) for name, one in denoisers.items()}
-                self.place(self.placement)
+            self.residence.end_turn()
+            graphs.drop()
+            self.adapters.apply(request.loras)
         return self.adapters.notes
 
-    def clean_up(self) -> None:
-        """Undo a job's tiling, and drop what it left behind if it was interrupted."""
-        self.stop_tiling()
-        self.family.reset(self.pipe)
+    def tile_encoder(self, job: Job) -> None:
+        """If the plan says so, until `clean_up`."""
+        if self.plan.encodes_in_tiles:
+            self.family.start_tiling(self.pipe.vae, job, TILES[-1])
 
-    def stop_tiling(self) -> None:
+    def tile_decoder(self, job: Job) -> None:
+        if self.plan.tile:
+            self.family.start_tiling(self.family.autoencoder(self.pipe, job), job, self.plan.tile)
+
+    def bring_decoder(self, job: Job) -> None:
+        model = self.family.autoencoder(self.pipe, job)
+        self.residence.begin_turn(next(name for name, one in self.modules().items() if one is model), decoding=True)
+
+    def clean_up(self) -> None:
+        """Undo a job's tiling, end the last turn, and drop what the job left behind if it was interrupted."""
         for module in self.modules("vae").values():
             if getattr(module, "use_tiling", False):
                 module.disable_tiling()  # type: ignore[operator]
-
-    def fit(self, job: Job) -> None:
-        """Change the placement if a job of this size, in the VRAM that is free now, calls for another."""
-        placement.end_turn(self.modules())
-        if self.device.type == "cuda" and not self.pinned:
-            free = placement.free_vram(self.device, self.modules())
-            wanted = placement.choose(_footprint(self.spec, self.weight_bytes, job), free)
-            if wanted is not self.placement:
-                self.place(wanted)
+        self.family.reset(self.pipe)
+        self.residence.end_turn()
 
     def release(self) -> None:
         """Give back the model's memory. It cannot be used afterwards."""
-        self.pipe, self.adapters = None, Adapters(None, self.spec.family)
+        self.residence.end_turn()
+        self.prompts.clear()
+        self.pipe = None
+        self.__post_init__()
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def job_of(request: Request) -> Job:
-    """For a settled request."""
-    return Job(**{field.name: value for field in fields(Job) if (value := getattr(request, field.name)) is not None})
 
 
 def load(
@@ -119,10 +161,12 @@ def load(
     *,
     dtype: torch.dtype | None = None,
     pin: Placement | None = None,
+    vram: float | None = None,
 ) -> LoadedModel:
     """Load a downloaded, local or synthetic model, calling `progress("load", parts done, parts in all)`.
 
-    `dtype` and `pin` override the precision and the placement, which otherwise follow from the GPU.
+    `dtype` and `pin` override the precision and the placement, which otherwise follow from the GPU and from `vram`,
+    the budget in GB.
     """
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
     dtype = dtype or dtype_for(device)
@@ -133,12 +177,7 @@ def load(
             raise Refusal(f"{spec.title} is not downloaded yet.")
         weight_bytes = source.weight_bytes()
 
-    where = pin or Placement.CPU
-    if device.type == "cuda" and pin is None:
-        usual = Job(
-            "", "", spec.defaults.width, spec.defaults.height, spec.defaults.frames, seconds=spec.defaults.seconds
-        )
-        where = placement.choose(_footprint(spec, weight_bytes, usual), placement.free_vram(device, {}))
+    where = pin or _first_placement(family, weight_bytes, planner.this_card(vram))
     homes = {name: device if where.keeps_on_device(family.COMPONENTS[name].role) else CPU for name in weight_bytes}
     check_host_memory(spec.title, sum(source.copied_bytes(name) for name in homes if homes[name] == CPU))
 
@@ -151,7 +190,7 @@ def load(
             report("load", done, len(weight_bytes))
         pipe = family_of(replace(spec, settings=source.settings)).assemble(parts, dtype)
     pipe.set_progress_bar_config(disable=True)
-    loaded = LoadedModel(spec, pipe, device, dtype, where, weight_bytes, pinned=pin is not None)
+    loaded = LoadedModel(spec, pipe, device, dtype, vram, pinned=pin is not None)
     loaded.routing = _route(loaded)
     loaded.place(where)
     return loaded
@@ -174,17 +213,22 @@ def dtype_for(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def _footprint(spec: ModelSpec, weight_bytes: Mapping[str, int], job: Job) -> Footprint:
-    family = family_of(spec)
+def _first_placement(family: Family, weight_bytes: Mapping[str, int], card: planner.Card | None) -> Placement:
+    if card is None:
+        return Placement.CPU
+    for placement in (Placement.GPU, Placement.STREAM_ENCODERS):
+        kept = [size for name, size in weight_bytes.items() if placement.keeps_on_device(family.COMPONENTS[name].role)]
+        if sum(kept) <= STRAIGHT_TO_GPU * card.budget:
+            return placement
+    return Placement.TAKE_TURNS
 
-    def sizes(role: Role) -> tuple[int, ...]:
-        return tuple(size for name, size in weight_bytes.items() if family.COMPONENTS[name].role == role)
 
-    return Footprint(sum(sizes("encoder")), sizes("denoiser"), sum(sizes("vae")), *family.working_bytes(job))
+def free_host_memory() -> int:
+    return psutil.virtual_memory().available + psutil.swap_memory().free
 
 
 def check_host_memory(title: str, needed: int) -> None:
-    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    free = free_host_memory()
     if needed > free:
         raise Refusal(
             f"{title} needs {needed / 1e9:.1f} GB of system memory for the weights that are not on a GPU, and "

@@ -1,133 +1,113 @@
-"""Choose where a model's weights live from the free VRAM, and put them there with accelerate."""
+"""Puts a model's parts where a plan wants them: on the GPU for good, or in system memory between their turns."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, Literal
+import functools
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
-import accelerate
 import torch
-from accelerate.hooks import CpuOffload, ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate.utils import send_to_device
 from torch import nn
-from transformers import PreTrainedModel
+from torch.utils.hooks import RemovableHandle
 
-Role = Literal["encoder", "denoiser", "vae"]  # with the VAE go the upsampler, other decoders and the vocoder
-GIB = 2**30
-HEADROOM = GIB  # library workspaces and the allocator's fragments
-STREAMED_ENCODER = 5 * GIB // 2  # an encoder's largest layer is its embedding table: 2 GiB in UMT5-XXL and Gemma
+from wgpui_models.offloading import Visit, vocabularies_of
+from wgpui_models.plan import GIB, Placement, Plan, Role
+from wgpui_models.transfer import uploader_for
 
-
-class Placement(StrEnum):
-    """On a GPU, each placement needs less VRAM than the one before, and is slower."""
-
-    CPU = "on the CPU"
-    GPU = "all on the GPU"
-    STREAM_ENCODERS = "denoiser and VAE on the GPU, encoders streamed by layer"
-    TAKE_TURNS = "one model on the GPU at a time, encoders streamed by layer"
-    STREAM_BLOCKS = "denoiser streamed by block, encoders by layer"
-
-    def leaner(self) -> "Placement | None":
-        order = list(Placement)
-        return None if self in (Placement.CPU, order[-1]) else order[order.index(self) + 1]
-
-    def keeps_on_device(self, role: Role) -> bool:
-        return self in (Placement.CPU, Placement.GPU) or (self is Placement.STREAM_ENCODERS and role != "encoder")
+CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes of weights, and of the working memory that one request needs on top of them."""
-
-    encoders: int
-    denoisers: tuple[int, ...]
-    vae: int
-    denoising: int
-    decoding: int
+def prepare_allocator() -> None:
+    """Before CUDA starts. Segments that can grow leave no gaps between tensors, for which a tight plan has no room."""
+    if sys.platform == "linux" and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
-def choose(footprint: Footprint, free_bytes: int) -> Placement:
-    """The fastest placement that fits."""
-    room = free_bytes - HEADROOM
-    resident = sum(footprint.denoisers) + footprint.vae
-    working = max(footprint.denoising, footprint.decoding)
-    if footprint.encoders + resident + working <= room:
-        return Placement.GPU
-    if resident + max(working, min(footprint.encoders, STREAMED_ENCODER)) <= room:
-        return Placement.STREAM_ENCODERS
-    if max(footprint.denoisers) + footprint.denoising <= room:
-        return Placement.TAKE_TURNS
-    return Placement.STREAM_BLOCKS
-
-
-def free_vram(device: torch.device, modules: Mapping[str, nn.Module]) -> int:
-    """What the GPU would have free with `modules` taken off it."""
-    held = sum(weight.nbytes for module in modules.values() for weight in module.parameters() if weight.is_cuda)
-    pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + pooled + held
-
-
-def apply(
-    placement: Placement, modules: Mapping[str, nn.Module], roles: Mapping[str, Role], device: torch.device
-) -> None:
-    """Move `modules` from whatever placement they have to this one.
-
-    The hooks go on the components, not on a pipeline, so that pipelines which share components share the placement.
-    """
-    taking_turns: list[nn.Module] = []
-    for name, module in modules.items():
-        _remove_hooks(module)
-        if placement.keeps_on_device(roles[name]):
-            continue
-        module.to("cpu")
-        if roles[name] == "encoder":
-            accelerate.cpu_offload(module, device)
-        elif roles[name] == "denoiser" and placement is Placement.STREAM_BLOCKS:
-            blocks = getattr(module, "_no_split_modules", None) or getattr(module, "_repeated_blocks", None)
-            accelerate.cpu_offload(module, device, preload_module_classes=blocks)
-        else:
-            taking_turns.append(module)
-            add_hook_to_module(module, _TakeTurns(device, taking_turns))
-    for name, module in modules.items():  # last, when the others have made room
-        if placement.keeps_on_device(roles[name]):
-            module.to(device)
-            if placement is Placement.STREAM_ENCODERS:
-                add_hook_to_module(module, _Resident(device))
-
-
-def end_turn(modules: Mapping[str, nn.Module]) -> None:
-    """Take off the GPU whichever model's turn it was."""
-    for module in modules.values():
-        if isinstance(getattr(module, "_hf_hook", None), _TakeTurns):
-            module.to("cpu")
-
-
-def _remove_hooks(module: nn.Module) -> None:
-    if not hasattr(module, "_hf_hook"):
+@contextmanager
+def held_to(vram: float | None, device: torch.device) -> Iterator[None]:
+    """Meanwhile, PyTorch runs out of memory rather than take more than `vram` GB."""
+    if vram is None or device.type != "cuda":
+        yield
         return
-    remove_hook_from_module(module, recurse=True)
-    for part in module.modules():  # accelerate leaves the class's own forward bound on each instance
-        if getattr(vars(part).get("forward"), "__func__", None) is type(part).forward:
-            del part.forward
-    if isinstance(module, PreTrainedModel):
-        module.tie_weights()  # streaming unties them, and UMT5's embedding table would go to the GPU twice
+    before, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(min(before, vram * GIB / total), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
-class _Resident(ModelHook):
-    """Does nothing but name the device: a pipeline finds it from the hooks only if every component has one."""
+class Residence:
+    """Of the parts that don't stay on the GPU, one at a time is there: from its call until another's."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.execution_device = device
+    def __init__(self, modules: Mapping[str, nn.Module], roles: Mapping[str, Role], device: torch.device) -> None:
+        self.modules, self.roles, self.device = modules, roles, device
+        self._plan = Plan(Placement.CPU)
+        self._away: dict[str, list[RemovableHandle]] = {}
+        self._visit: Visit | None = None
+        self._visitor: tuple[str, bool] | None = None
+
+    def apply(self, plan: Plan) -> None:
+        self.end_turn()
+        self._plan = plan
+        staying = [name for name in self.modules if plan.placement.keeps_on_device(self.roles[name])]
+        for name in self.modules.keys() - staying - self._away.keys():
+            self._send_away(name)
+        for name in staying:  # last, when the others have made room
+            self._unhook(name)
+            self.modules[name].to(self.device)
+
+    def begin_turn(self, name: str, decoding: bool | None = None) -> None:
+        """With `decoding`, a VAE comes without its encoder. None accepts it as it is."""
+        if self._visitor and self._visitor[0] == name and decoding in (None, self._visitor[1]):
+            return
+        self.end_turn()
+        if name in self._away:
+            self._visit = Visit(self.device, uploader_for(self.device))
+            self._visit.arrive(self.modules[name], self._plan.resident_blocks_of(self.roles[name]), bool(decoding))
+            self._visitor = name, bool(decoding)
+
+    def end_turn(self) -> None:
+        if self._visit is not None:
+            self._visit.leave()
+            self._visit = self._visitor = None
+            torch.cuda.empty_cache()  # or the next model's weights would be scattered through these blocks
+
+    def _send_away(self, name: str) -> None:
+        """Buffers are small, and pipelines read them at any time, so they stay on the GPU."""
+        module = self.modules[name].to(CPU)
+        tables = vocabularies_of(module)
+        for layer in set(module.modules()) - set(tables):
+            for key, buffer in layer.named_buffers(recurse=False):
+                setattr(layer, key, buffer.to(self.device))
+        there, back = (functools.partial(send_to_device, device=device) for device in (CPU, self.device))
+        self._away[name] = [table.register_forward_pre_hook(lambda _, ids: there(ids)) for table in tables]
+        self._away[name] += [table.register_forward_hook(lambda _, __, rows: back(rows)) for table in tables]
+        add_hook_to_module(module, _Turn(self, name))
+
+    def _unhook(self, name: str) -> None:
+        if name in self._away:
+            for hook in self._away.pop(name):
+                hook.remove()
+            module = remove_hook_from_module(self.modules[name])
+            if getattr(module.forward, "__func__", None) is type(module).forward:
+                del module.forward  # accelerate leaves it bound on the instance
 
 
-class _TakeTurns(CpuOffload):
-    """accelerate's model offload, in any order: its own chain leaves the VAE on the GPU after it encodes an image."""
+class _Turn(ModelHook):
+    """As an accelerate hook, it tells pipelines their device, and runs before a VAE's `encode` and `decode` too."""
 
-    def __init__(self, device: torch.device, group: list[nn.Module]) -> None:
-        super().__init__(execution_device=device)
-        self.group = group
+    def __init__(self, residence: Residence, name: str) -> None:
+        self.residence, self.name, self.execution_device = residence, name, residence.device
 
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        for other in self.group:
-            if other is not module and next(other.parameters()).device.type != "cpu":
-                other.to("cpu")
-        return super().pre_forward(module, *args, **kwargs)
+        self.residence.begin_turn(self.name)
+        return send_to_device((args, kwargs), self.execution_device)
+
+    def post_forward(self, module: nn.Module, output: Any) -> Any:
+        if self.residence.roles[self.name] == "encoder":
+            self.residence.end_turn()
+        return output

@@ -1,6 +1,6 @@
 """How a job is fitted into the GPU's memory. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
@@ -54,6 +54,12 @@ class Plan:
     def peak(self) -> int | None:
         return max(self.peaks.values(), default=None)
 
+    def resident_blocks_of(self, role: Role) -> int | None:
+        """For a part whose turn it is. None if it comes whole; an encoder runs once, so it keeps none."""
+        if role == "denoiser" and self.placement is Placement.STREAM_BLOCKS:
+            return self.resident_blocks
+        return 0 if role == "encoder" else None
+
     def __str__(self) -> str:
         parts = [str(self.placement)]
         if self.resident_blocks:
@@ -68,22 +74,24 @@ class Plan:
             parts.append("decoded in tiles")
         return ", ".join(parts)
 
-    def leaner(self, stage: str) -> "Plan | None":
-        """The next plan to try when this stage has run out of memory. Tiles change the result, so they come last."""
-        plan, placement = replace(self, peaks={}), self.placement.leaner()
-        if placement not in (None, Placement.STREAM_BLOCKS):
+    def leaner(self, stage: str, tiles: Sequence[int] = TILES, can_move: bool = True) -> "Plan | None":
+        """The next plan to try when this stage has run out of memory. Tiles change the result, so they come last.
+
+        `can_move` says that system memory has room for the weights that are on the GPU.
+        """
+        plan, placement = replace(self, peaks={}), self.placement.leaner() if can_move else None
+        if placement and placement is not Placement.STREAM_BLOCKS:
             return replace(plan, placement=placement)
         if stage == "decode":
-            return next((replace(plan, tile=side) for side in TILES if not self.tile or side < self.tile), None)
+            return next((replace(plan, tile=side) for side in tiles if not self.tile or side < self.tile), None)
         if stage in ("image", "track") and not self.encodes_in_tiles:
             return replace(plan, encodes_in_tiles=True)
         if stage in ("text", "sound", "upsample") or self.placement is Placement.CPU:
             return None
-        split = SPLITS[min(SPLITS.index(self.split) + 1, len(SPLITS) - 1)]
-        if placement and not self.split:
-            return replace(plan, split=split)
-        kept = (self.blocks if placement else self.resident_blocks) // 2
-        plan = replace(plan, placement=Placement.STREAM_BLOCKS, resident_blocks=kept, split=split)
+        plan = replace(plan, split=SPLITS[min(SPLITS.index(self.split) + 1, len(SPLITS) - 1)])
+        if placement and self.split:
+            return replace(plan, placement=placement, resident_blocks=self.blocks // 2)
+        plan = replace(plan, resident_blocks=self.resident_blocks // 2)
         return None if plan == self else plan
 
 

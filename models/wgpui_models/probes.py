@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import wgpui_kernels as kernels
-from wgpui_models.families import Job
-from wgpui_models.loading import LoadedModel, job_of
+from wgpui_models.families import Job, job_of
+from wgpui_models.loading import LoadedModel
 from wgpui_models.request import Request, settle
+from wgpui_models.routing import splitting
 from wgpui_models.spec import TRACK_FIELDS
 from wgpui_models.synthetic import noise
 
@@ -30,15 +31,15 @@ def denoiser_call(loaded: LoadedModel, request: Request) -> Callable[[], Tensor]
 
 def decode_call(loaded: LoadedModel, request: Request, latent_frames: int | None = None) -> Callable[[], Tensor]:
     """`latent_frames` shortens the clip, as to its family's `SHORT_DECODE`."""
-    job, family = fitted_job(loaded, request), loaded.family
+    job = fitted_job(loaded, request)
     latents = _latents(loaded, job, latent_frames)
-    return torch.no_grad()(lambda: family.decode(loaded.pipe, job, latents))
+    return torch.no_grad()(lambda: _decode(loaded, job, latents))
 
 
 def denoiser_truth(loaded: LoadedModel, request: Request) -> Tensor:
     """What `denoiser_call` gives when the stock model computes in fp32, on the same weights and inputs."""
     inputs = tree_map_only(Tensor, _widen, _denoiser_inputs(loaded, request))
-    with _stock_in_fp32():
+    with stock_in_fp32():
         return _denoise(loaded, inputs)
 
 
@@ -46,22 +47,30 @@ def decode_truth(loaded: LoadedModel, request: Request, latent_frames: int | Non
     """What `decode_call` gives when the stock model computes in fp32."""
     job = fitted_job(loaded, request)
     latents = _latents(loaded, job, latent_frames)
-    with _stock_in_fp32():
-        return loaded.family.decode(loaded.pipe, job, latents, torch.float32)
+    with stock_in_fp32():
+        return _decode(loaded, job, latents, torch.float32)
 
 
 def fitted_job(loaded: LoadedModel, request: Request) -> Job:
-    """The probes' job, with the weights placed for its size."""
+    """The probes' job, with the model's plan made for its size and for the kernel family in force."""
     image = "unused" if loaded.spec.start_image == "required" else None
     no_track: dict[str, Any] = dict.fromkeys(TRACK_FIELDS)
-    job = job_of(settle(replace(request, prompt="unused", image=image, seed=0, **no_track), spec=loaded.spec).request)
-    loaded.fit(job)
-    return job
+    settled = settle(replace(request, prompt="unused", image=image, seed=0, **no_track), spec=loaded.spec).request
+    loaded.adapt(settled)
+    loaded.fit(replace(settled, image=request.image))
+    return job_of(settled)
+
+
+def _decode(loaded: LoadedModel, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    loaded.tile_decoder(job)
+    loaded.bring_decoder(job)
+    return loaded.family.decode(loaded.pipe, job, latents, dtype)
 
 
 def _denoise(loaded: LoadedModel, inputs: dict[str, Any]) -> Tensor:
     """The video's velocity and the sound's come back as one vector."""
-    outputs = tree_leaves(loaded.pipe.transformer(**inputs, return_dict=False))
+    with splitting.use(loaded.plan.split):
+        outputs = tree_leaves(loaded.pipe.transformer(**inputs, return_dict=False))
     return outputs[0] if len(outputs) == 1 else torch.cat([output.flatten() for output in outputs])
 
 
@@ -101,7 +110,7 @@ class _WidenWeights(TorchFunctionMode):
 
 
 @contextmanager
-def _stock_in_fp32() -> Iterator[None]:
+def stock_in_fp32() -> Iterator[None]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32
     matmul.allow_tf32 = cudnn.allow_tf32 = False

@@ -1,22 +1,25 @@
 """The stages of one job: their clock, memory, progress, cancelling and retries."""
 
-import gc
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wgpui_models import placement
 from wgpui_models.errors import Cancelled, GenerationFailed
 from wgpui_models.families import Job, Latents
 from wgpui_models.loading import LoadedModel, Progress
+from wgpui_models.placement import held_to
+from wgpui_models.routing import splitting
 from wgpui_models.routing.binding import watch
 from wgpui_models.sound import Sound
 
+T = TypeVar("T")
+BLACK_LEVEL = 3  # of 255
+FRAMES_AT_ONCE = 2  # are in fp32, on their way to bytes
 STEP_TITLES = {"denoise": "Denoising step", "refine": "Refining step"}
 ENCODING_TITLES = {"text": "The text encoder", "image": "Encoding the start image", "track": "Encoding the track"}
 
@@ -34,11 +37,12 @@ class Run:
         self.source_stage = "track" if self.is_audio else "image"
         self.stage: str | None = None
         self.stage_started, self.stage_total = 0.0, 0
+        self.saving_seconds = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), held_to(self.loaded.vram, self.loaded.device):
                 yield
             self._end_stage()
         finally:
@@ -46,46 +50,30 @@ class Run:
 
     def denoise(self, source: Any) -> Latents:
         """`source` is the start image or the track, if there is one."""
-        job = self.job
-        self._note_truncation(job)
-        while (latents := self._unless_out_of_memory(lambda: self._denoise_once(job, source))) is None:
-            if self.stage == self.source_stage and not self.pipe.vae.use_tiling:
-                self.pipe.vae.enable_tiling()
-                self.notes.append(
-                    f"{ENCODING_TITLES[self.source_stage]} ran out of GPU memory, so it was encoded in tiles."
-                )
-            elif (leaner := self.loaded.placement.leaner()) is not None:
-                self.loaded.place(leaner)
-                self.notes.append(f"The GPU ran out of memory, so the job started again with less on it: {leaner}.")
-            else:
-                less = "fewer seconds" if self.is_audio else "a smaller size or fewer frames"
-                raise GenerationFailed(
-                    f"There is not enough memory for {job.size} in the {self.stage} stage. Ask for {less}."
-                )
-            placement.end_turn(self.loaded.modules())
-        self.loaded.stop_tiling()
+        self._note_truncation(self.job)
+        latents = self._within_memory(lambda: self._denoise_once(self.job, source))
+        self.loaded.clean_up()
         return latents
 
-    def decode(self, latents: Tensor) -> np.ndarray:
-        """To uint8 frames [T, H, W, 3], or float32 samples [channels, T]."""
+    def decode(self, latents: Tensor, save: Callable[[Iterator[np.ndarray]], None] | None = None) -> Any:
+        """To uint8 frames [T, H, W, 3], or float32 samples [channels, T]. With `save`, that is given the frames."""
+
+        def attempt() -> np.ndarray | None:
+            if self.is_audio:
+                with closing(self._pieces(latents)) as pieces:
+                    return torch.cat([piece.float().cpu() for piece in pieces], 1).numpy()
+            with closing(self._frames(latents)) as frames:
+                return self._gather(frames) if save is None else self._timed_apart(save, frames)
+
         try:
-            decoded = self._unless_out_of_memory(lambda: self._decode_once(latents))
-            if decoded is None:
-                self.family.start_tiling(self.pipe, self.job)
-                self.notes.append("The decode ran out of GPU memory, so the same latents were decoded in tiles.")
-                decoded = self._with_room(lambda: self._decode_once(latents))
-            if decoded is None:
-                raise GenerationFailed("The decode ran out of memory even in tiles. Ask for a smaller or shorter clip.")
-            return decoded
+            return self._within_memory(attempt)
         except GenerationFailed as failure:
             failure.latents = latents
             raise
 
     def decode_sound(self, latents: Tensor) -> Sound:
         self.begin("sound", 1)
-        track = self._with_room(lambda: self.family.decode_sound(self.pipe, latents.to(self.loaded.device)))
-        if track is None:
-            raise GenerationFailed("Decoding the sound ran out of memory. Ask for a shorter video.")
+        track = self._within_memory(lambda: self.family.decode_sound(self.pipe, latents.to(self.loaded.device)))
         self.require_finite("Decoding the sound", torch.from_numpy(track.samples))
         self._advance(1)
         return track
@@ -97,11 +85,16 @@ class Run:
         self._advance(step + 1)
         return {}
 
+    def _encode_text(self) -> dict[str, Tensor]:
+        text = self.family.encode_text(self.pipe, self.job, self.loaded.device)
+        self.require_finite(ENCODING_TITLES["text"], *text.values())
+        return text
+
     def _denoise_once(self, job: Job, source: Any) -> Latents:
         self.begin("text", 1)
-        text = self.family.encode_text(self.pipe, job, self.loaded.device)
+        self.loaded.tile_encoder(job)
+        text = self.loaded.prompts.get(tuple(job.prompts.items()), self._encode_text)
         if text:  # else the pipeline reads the prompt, and the hooks below end the stage
-            self.require_finite(ENCODING_TITLES["text"], *text.values())
             self._advance(1)
             self.begin(*(("denoise", job.steps) if source is None else (self.source_stage, 1)))
 
@@ -115,11 +108,11 @@ class Run:
             if self.stage in ENCODING_TITLES:
                 self.require_finite(ENCODING_TITLES[self.stage], *filter(torch.is_tensor, arguments.values()))
                 self._advance(1)
-                placement.end_turn(self.loaded.modules("vae"))
+                self.loaded.residence.end_turn()
                 self.begin("denoise", job.steps)
             self._check_cancelled()
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, splitting.use(self.loaded.plan.split):
             for denoiser in self.loaded.modules("denoiser").values():
                 hooks.enter_context(denoiser.register_forward_pre_hook(before_denoiser, with_kwargs=True))
             if source is not None:
@@ -129,41 +122,86 @@ class Run:
             self.require_finite("Denoising the sound", latents.sound)
         return Latents(latents.main.cpu(), None if latents.sound is None else latents.sound.cpu())
 
-    def _decode_once(self, latents: Tensor) -> np.ndarray:
+    def _pieces(self, latents: Tensor) -> Generator[Tensor, None, None]:
+        """Of the first batch entry, each checked before it is handed on."""
+        self.loaded.tile_decoder(self.job)
         meter, done = self.family.decode_meter(self.pipe, self.job, latents), 0.0
         extremes: list[Tensor] = []  # taken before a video VAE's clamp, which hides an infinity
 
-        def after_piece(output: Tensor) -> None:
+        def after_call(output: Tensor) -> None:
             nonlocal done
             if output.numel() and not self.is_audio:  # a streamed decoder may be holding its first frames back
                 extremes.extend(output.aminmax())
             done += meter.share(output)
             self._advance(min(round(done), meter.total))
 
+        self.loaded.residence.end_turn()
         self.begin("decode", meter.total)
-        with watch(meter.module, after_piece):
-            decoded = self.family.decode(self.pipe, self.job, latents.to(self.loaded.device))[0]
-        self.require_finite("The decode", torch.stack([*extremes, *decoded.aminmax()]))
-        result = decoded.float().cpu() if self.is_audio else _as_frames(decoded)
+        self.loaded.bring_decoder(self.job)
+        with watch(meter.module, after_call):
+            for piece in self.family.decode_pieces(self.pipe, self.job, latents.to(self.loaded.device)):
+                self.require_finite("The decode", torch.stack([*extremes, *piece.aminmax()]))
+                extremes.clear()
+                yield piece[0]
         if round(done) < meter.total:
             self._advance(meter.total)
-        return result.numpy()
 
-    def _with_room(self, attempt: Callable[[], Any]) -> Any:
-        """Takes weights off the GPU until the attempt fits. None if it never does."""
-        while (result := self._unless_out_of_memory(attempt)) is None and (leaner := self.loaded.placement.leaner()):
-            self.loaded.place(leaner)
-        return result
+    def _frames(self, latents: Tensor) -> Generator[np.ndarray, None, None]:
+        """Ends only if the clip was whole and not black."""
+        job, count, brightest = self.job, 0, 0
+        with closing(self._pieces(latents)) as pieces:
+            for frame in (frame for piece in pieces for frame in _as_frames(piece)):
+                count, (height, width, _), brightest = count + 1, frame.shape, max(brightest, frame.max())
+                if count <= job.frames and (width, height) == (job.width, job.height):
+                    yield frame
+        if (count, width, height) != (job.frames, job.width, job.height):
+            raise GenerationFailed(
+                f"The model made {count} frames of {width}×{height}, not {job.frames} of {job.width}×{job.height}. "
+                "The scale factors in its VAE's config.json may be wrong."
+            )
+        if brightest <= BLACK_LEVEL:
+            raise GenerationFailed("Every frame came out black. The model's weights may be damaged.")
 
-    def _unless_out_of_memory(self, attempt: Callable[[], Any]) -> Any:
-        try:
-            return attempt()
-        except torch.OutOfMemoryError:
-            pass  # the traceback holds the attempt's tensors until this block ends
-        self.family.reset(self.pipe)
-        gc.collect()
-        torch.cuda.empty_cache()
-        return None
+    def _gather(self, frames: Iterator[np.ndarray]) -> np.ndarray:
+        clip = np.empty((self.job.frames, self.job.height, self.job.width, 3), np.uint8)
+        for index, frame in enumerate(frames):
+            clip[index] = frame
+        return clip
+
+    def _timed_apart(self, save: Callable[[Iterator[np.ndarray]], None], frames: Iterator[np.ndarray]) -> None:
+        """What `save` does between frames, and after the last, is not the decode's time."""
+        handed_over = None
+
+        def resume() -> None:
+            seconds = 0 if handed_over is None else time.perf_counter() - handed_over
+            self.saving_seconds, self.stage_started = self.saving_seconds + seconds, self.stage_started + seconds
+
+        def timed() -> Iterator[np.ndarray]:
+            nonlocal handed_over
+            for frame in frames:
+                handed_over = time.perf_counter()
+                yield frame
+                resume()
+            handed_over = time.perf_counter()
+
+        save(timed())
+        resume()
+
+    def _within_memory(self, attempt: Callable[[], T]) -> T:
+        """Steps down through leaner plans until the attempt fits. Only the last step is noted."""
+        earlier = len(self.notes)
+        while True:
+            try:
+                return attempt()
+            except torch.OutOfMemoryError:
+                pass  # the traceback holds the attempt's tensors until this block ends
+            if (note := self.loaded.step_down(self.stage or "")) is None:
+                tiles = ", even in tiles" if self.stage == "decode" else ""
+                less = "fewer seconds" if self.is_audio else "a smaller size or fewer frames"
+                raise GenerationFailed(
+                    f"There is not enough memory for {self.job.size} in the {self.stage} stage{tiles}. Ask for {less}."
+                )
+            self.notes[earlier:] = [note]
 
     def _note_truncation(self, job: Job) -> None:
         for label, text, limit in self.family.texts(job):
@@ -209,9 +247,7 @@ class Run:
             self.peak_vram[self.stage] = torch.cuda.max_memory_allocated(self.loaded.device)
 
 
-def _as_frames(video: Tensor) -> Tensor:
-    frames = torch.empty((*video.shape[1:], 3), dtype=torch.uint8)
-    for start in range(0, len(frames), 16):  # in pieces: the whole clip in fp32 can outweigh the decode itself
-        piece = video[:, start : start + 16].permute(1, 2, 3, 0).float()
-        frames[start : start + 16] = piece.mul(127.5).add_(127.5).round_().clamp_(0, 255).to(torch.uint8)
-    return frames
+def _as_frames(video: Tensor) -> Iterator[np.ndarray]:
+    for piece in video.split(FRAMES_AT_ONCE, 1):
+        pixels = piece.permute(1, 2, 3, 0).float().mul(127.5).add_(127.5).round_().clamp_(0, 255)
+        yield from pixels.to(torch.uint8, memory_format=torch.contiguous_format).cpu().numpy()

@@ -19,7 +19,7 @@ from wgpui_models.catalog import resolve
 from wgpui_models.errors import Cancelled, GenerationFailed
 from wgpui_models.generation import decode, generate
 from wgpui_models.loading import load
-from wgpui_models.placement import Placement
+from wgpui_models.plan import Placement
 from wgpui_models.request import Request
 from wgpui_models.routing.binding import has_hooks, watch
 
@@ -123,6 +123,8 @@ def kandinsky(name, pipe, beside, call, options):
     ids=lambda value: "image" if value is IMAGE else "text" if value is None else str(value),
 )
 def test_the_file_holds_what_the_stock_recipe_makes(name, image, options, tmp_path, strict_fp32):
+    if name == "ltx-video-0.9.1" and image and torch.cuda.is_available():
+        pytest.skip("stock LTXImageToVideoPipeline cannot draw its decode noise on a GPU from a CPU generator")
     loaded, (stock, beside) = tiny(name), tiny_families.stock(name)
     side = 64 if name.startswith("ltx") else 16
     width, height, frames = (side, side, 9) if "decoder" in options else (side, 2 * side, 17)
@@ -194,7 +196,7 @@ def test_in_sixteen_bits_it_generates_and_the_truth_is_the_widened_model(name, s
     for part in ("transformer", "vae"):
         wide.modules()[part].load_state_dict(loaded.modules()[part].state_dict())
     inputs = {key: probes._widen(value) for key, value in probes._denoiser_inputs(loaded, REQUEST).items()}
-    with probes._stock_in_fp32():
+    with probes.stock_in_fp32():
         expected = probes._denoise(wide, inputs), probes.decode_call(wide, REQUEST)()
     for truth, wanted in zip((probes.denoiser_truth, probes.decode_truth), expected, strict=True):
         assert (truth(loaded, REQUEST) - wanted).norm() < 1e-5 * wanted.norm()
@@ -203,7 +205,7 @@ def test_in_sixteen_bits_it_generates_and_the_truth_is_the_widened_model(name, s
 def test_two_stages_with_sound_report_every_stage_from_start_to_end():
     reports = []
     clip = generate(tiny("ltx-2.3-distilled"), replace(REQUEST, options=TWO), IMAGE, lambda *each: reports.append(each))
-    totals = {"text": 1, "image": 1, "denoise": 8, "upsample": 1, "refine": 3, "decode": 9, "sound": 1}
+    totals = {"text": 1, "image": 1, "denoise": 8, "upsample": 1, "refine": 3, "sound": 1, "decode": 9}
     assert list(clip.stage_seconds) == list(totals)
     assert {stage: total for stage, _, total in reports} == totals
     for stage in totals.keys() - {"upsample"}:

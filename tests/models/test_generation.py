@@ -13,7 +13,7 @@ from wgpui_models.catalog import resolve
 from wgpui_models.errors import Cancelled, GenerationFailed
 from wgpui_models.generation import decode, generate
 from wgpui_models.loading import job_of, load
-from wgpui_models.placement import Placement
+from wgpui_models.plan import SPLITS, Placement
 from wgpui_models.request import Request
 
 REQUEST = Request(prompt="a red circle", negative_prompt="blue", seed=3, **tiny_pipelines.SMALL)
@@ -108,6 +108,7 @@ def test_every_stage_reports_from_start_to_end():
 def test_cancel_acts_before_the_next_call_and_leaves_the_model_usable(part):
     loaded = tiny("i2v")
     expected = generate(loaded, REQUEST, IMAGE).frames
+    loaded.prompts.clear()
     name, _, inner = part.partition(".")
     calls = []
     watched = loaded.modules()[name].get_submodule(inner)
@@ -166,11 +167,59 @@ def test_denoising_out_of_memory_moves_weights_off_the_gpu():
     expected = generate(loaded, REQUEST).frames
     run_out_of_memory(loaded.pipe.transformer, lambda: loaded.placement is not Placement.STREAM_BLOCKS)
     clip = generate(loaded, REQUEST)
-    assert Placement.STREAM_BLOCKS in clip.notes[-1]
+    assert "1 of 2 blocks on the GPU and the rest streamed" in clip.notes[-1]
     assert distance(clip.frames, expected) <= 1
     run_out_of_memory(loaded.pipe.transformer, lambda: True)
     with pytest.raises(GenerationFailed, match="not enough memory for 32×32 and 5 frames"):
         generate(loaded, REQUEST)
+
+
+def test_stepping_down_tries_a_split_before_it_streams_and_notes_only_where_it_ended():
+    loaded, tried = tiny(pin=Placement.TAKE_TURNS), []
+    run_out_of_memory(loaded.pipe.transformer, lambda: tried.append(loaded.plan) or len(tried) < 4)
+    clip = generate(loaded, REQUEST)
+    assert [(plan.placement, plan.split) for plan in tried[:4]] == [
+        *((Placement.TAKE_TURNS, split) for split in SPLITS[:2]),
+        *((Placement.STREAM_BLOCKS, split) for split in SPLITS[2:4]),
+    ]
+    assert [note for note in clip.notes if "ran out" in note] == [
+        f"The denoise stage ran out of GPU memory, and was tried again: {clip.plan}."
+    ]
+
+
+def test_frames_are_saved_as_they_are_decoded_and_again_from_the_start_after_running_out_of_memory():
+    loaded, request, calls, saved = tiny(pin=Placement.GPU), replace(REQUEST, frames=13), [], []
+    expected = generate(loaded, request).frames
+    run_out_of_memory(loaded.pipe.vae.decoder, lambda: calls.append(None) or len(calls) == 3)
+
+    def save(frames, sound):
+        saved.append([])
+        for frame in frames:
+            saved[-1].append((len(calls), frame))
+
+    clip = generate(loaded, request, save=save)
+    assert [[made for made, _ in attempt] for attempt in saved] == [[1, 2, 2, 2, 2], [4, *[5] * 4, *[6] * 4, *[7] * 4]]
+    assert np.array_equal([frame for _, frame in saved[-1]], expected)
+    assert not len(clip.frames) and list(clip.stage_seconds)[-2:] == ["decode", "save"]
+
+
+@pytest.mark.parametrize(("value", "message"), [(math.nan, "The decode"), (-100, "black")])
+def test_a_faulty_clip_raises_inside_save_so_that_no_file_is_kept(value, message):
+    loaded, finished = tiny(), []
+    loaded.pipe.vae.decoder.conv_out.bias.fill_(value)
+    with pytest.raises(GenerationFailed, match=message):
+        generate(loaded, REQUEST, save=lambda frames, _: finished.append(list(frames)))
+    assert not finished
+
+
+def test_a_prompt_is_encoded_once():
+    loaded, passes = tiny(pin=Placement.TAKE_TURNS), []
+    loaded.pipe.text_encoder.register_forward_pre_hook(lambda *_: passes.append(None))
+    first, other, again = (generate(loaded, replace(REQUEST, prompt=text)).frames for text in ("red", "blue", "red"))
+    assert len(passes) == 2
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+    generate(loaded, replace(REQUEST, prompt="red", negative_prompt="green"))
+    assert len(passes) == 3
 
 
 def test_a_start_image_out_of_memory_is_encoded_in_tiles():

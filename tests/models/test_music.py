@@ -19,7 +19,7 @@ from wgpui_models.download import download, is_downloaded
 from wgpui_models.errors import Cancelled, GenerationFailed, Refusal
 from wgpui_models.generation import generate
 from wgpui_models.loading import load
-from wgpui_models.placement import Placement
+from wgpui_models.plan import Placement
 from wgpui_models.request import Request, settle
 from wgpui_models.sound import CEILING, Sound
 from wgpui_models.synthetic import noise

@@ -1,94 +1,212 @@
+"""Offloading: the same results, weights where the plan says, and copies that never race the kernels."""
+
+import random
+from collections import deque
+from contextlib import contextmanager
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import tiny_pipelines
-from wgpui_models import placement
-from wgpui_models.catalog import CATALOG, resolve
+from support.kernel_checks import DEVICE, ON_GPU
+from support.memory import peak_bytes
+from wgpui_models.catalog import resolve
 from wgpui_models.generation import generate
-from wgpui_models.loading import _footprint, job_of, load
-from wgpui_models.placement import GIB, Footprint, Placement, choose
-from wgpui_models.request import Request, settle
+from wgpui_models.loading import load
+from wgpui_models.offloading import Visit, Weights, streamed_among
+from wgpui_models.placement import CPU, Residence, held_to
+from wgpui_models.plan import Placement, Plan, Split
+from wgpui_models.request import Request
+from wgpui_models.transfer import Uploader, uploader_for
 
-GB = 10**9
-WEIGHTS = {
-    "wan2.1-t2v-1.3b": {"transformer": 2.9 * GB, "vae": 0.5 * GB},
-    "wan2.2-ti2v-5b": {"transformer": 10 * GB, "vae": 2.8 * GB},
-    "wan2.1-t2v-14b": {"transformer": 28.6 * GB, "vae": 0.5 * GB},
-    "wan2.2-t2v-a14b": {"transformer": 28.6 * GB, "transformer_2": 28.6 * GB, "vae": 0.5 * GB},
-    "ltx-video-0.9.5": {"text_encoder": 9.5 * GB, "transformer": 3.9 * GB, "vae": 2.5 * GB},
-    "ltx-2.3-distilled": {"text_encoder": 24.4 * GB, "connectors": 6.3 * GB, "transformer": 38 * GB, "vae": 3.2 * GB},
-    "kandinsky-6-lite": {"text_encoder": 16.8 * GB, "transformer": 6.4 * GB, "vae": 2.2 * GB},
-}
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
-@pytest.mark.parametrize(
-    ("model", "card_gib", "size", "expected"),
-    [
-        ("wan2.1-t2v-1.3b", 8, {}, Placement.TAKE_TURNS),
-        ("wan2.1-t2v-1.3b", 8, {"width": 480, "height": 272}, Placement.STREAM_ENCODERS),
-        ("wan2.1-t2v-1.3b", 12, {}, Placement.STREAM_ENCODERS),
-        ("wan2.1-t2v-1.3b", 24, {}, Placement.GPU),
-        ("wan2.2-ti2v-5b", 12, {}, Placement.STREAM_BLOCKS),
-        ("wan2.2-ti2v-5b", 24, {}, Placement.TAKE_TURNS),
-        ("wan2.1-t2v-14b", 24, {}, Placement.STREAM_BLOCKS),
-        ("wan2.1-t2v-14b", 80, {}, Placement.GPU),
-        ("wan2.2-t2v-a14b", 48, {}, Placement.TAKE_TURNS),
-        ("wan2.2-t2v-a14b", 80, {}, Placement.GPU),
-        ("ltx-video-0.9.5", 16, {}, Placement.STREAM_ENCODERS),
-        ("ltx-2.3-distilled", 24, {}, Placement.STREAM_BLOCKS),
-        ("ltx-2.3-distilled", 80, {}, Placement.GPU),
-        ("ltx-2.3-distilled", 80, {"options": {"stages": "2"}}, Placement.STREAM_ENCODERS),
-        ("kandinsky-6-lite", 24, {}, Placement.TAKE_TURNS),
-        ("kandinsky-6-lite", 80, {}, Placement.GPU),
-    ],
-)
-def test_published_models_on_common_cards(model, card_gib, size, expected):
-    job = job_of(settle(Request(model, "a cat", **size)).request)
-    footprint = _footprint(CATALOG[model], {"text_encoder": 11.4 * GB} | WEIGHTS[model], job)
-    assert choose(footprint, (card_gib - 1) * GIB) is expected  # the desktop and CUDA's context take about 1 GiB
+class Stack(nn.Module):
+    def __init__(self, width=16, blocks=7):
+        super().__init__()
+        self.first = nn.Linear(width, width)
+        self.blocks = nn.ModuleList(nn.Linear(width, width, bias=bool(index % 2)) for index in range(blocks))
+        self.requires_grad_(False)
 
-
-sizes = st.integers(0, 40 * GIB)
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.builds(Footprint, sizes, st.tuples(sizes) | st.tuples(sizes, sizes), sizes, sizes, sizes), sizes, sizes)
-def test_what_is_placed_fits_and_more_memory_is_never_slower(footprint, free, more):
-    chosen = choose(footprint, free)
-    weights = {"encoder": footprint.encoders, "denoiser": sum(footprint.denoisers), "vae": footprint.vae}
-    kept = sum(size for role, size in weights.items() if chosen.keeps_on_device(role))
-    if chosen is not Placement.STREAM_BLOCKS:
-        assert max(kept, *footprint.denoisers) + footprint.denoising <= free
-    assert list(Placement).index(choose(footprint, free + more)) <= list(Placement).index(chosen)
+    def forward(self, x):
+        for layer in (self.first, *self.blocks):
+            x = layer(x)
+        return x
 
 
 @pytest.mark.parametrize("kind", ["i2v", "ti2v", "t2v_a14b"])
-def test_every_placement_gives_the_same_video(kind):
+def test_every_plan_gives_the_same_video(kind, strict_fp32):
     spec = resolve(tiny_pipelines.folder(kind))
-    loaded = load(spec, dtype=torch.float32, pin=Placement.STREAM_BLOCKS)
-    assert all(weight.is_meta for weight in loaded.pipe.transformer.blocks.parameters())
-    request = Request(spec.name, "red", seed=1, **tiny_pipelines.SMALL)
-    image = None if spec.start_image == "refused" else Image.linear_gradient("L")
-    streamed = generate(loaded, request, image).frames
-    for where in (Placement.TAKE_TURNS, Placement.STREAM_ENCODERS, Placement.STREAM_BLOCKS, Placement.GPU):
-        loaded.place(where)
-        assert np.abs(generate(loaded, request, image).frames.astype(int) - streamed).max() <= 1
-    assert not any(hasattr(part, "_hf_hook") for model in loaded.modules().values() for part in model.modules())
+    loaded, request = load(spec, dtype=torch.float32, pin=Placement.GPU), Request(spec.name, "red", seed=1)
+    request, image = replace(request, **tiny_pipelines.SMALL), Image.linear_gradient("L")
+    image = None if spec.start_image == "refused" else image
+    expected = generate(loaded, request, image).frames
+    leanest = Plan(Placement.STREAM_BLOCKS, 1, Split(2, 2, 1))
+    for plan in (leanest, *map(Plan, (Placement.TAKE_TURNS, Placement.STREAM_ENCODERS, Placement.GPU))):
+        loaded.follow(plan)
+        loaded.prompts.clear()
+        assert np.abs(generate(loaded, request, image).frames.astype(int) - expected).max() <= 1
+        loaded.vacate()
+        assert not any(weight.is_cuda for model in loaded.modules().values() for weight in model.parameters())
+    loaded.follow(plan)
+    layers = [layer for model in loaded.modules().values() for layer in model.modules()]
+    assert not any(hasattr(layer, "_hf_hook") or layer._forward_pre_hooks for layer in layers)
     assert loaded.pipe.text_encoder.shared.weight is loaded.pipe.text_encoder.encoder.embed_tokens.weight
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_models_that_take_turns_leave_the_gpu():
-    device = torch.device("cuda", torch.cuda.current_device())
-    modules = {"denoiser": nn.Linear(4, 4), "vae": nn.Linear(4, 4)}
-    placement.apply(Placement.TAKE_TURNS, modules, {name: name for name in modules}, device)
-    for turn in ("vae", "denoiser", "vae"):
-        modules[turn](torch.ones(4, device=device))
-        assert [name for name, module in modules.items() if module.weight.is_cuda] == [turn]
-    placement.end_turn(modules)
-    assert not any(module.weight.is_cuda for module in modules.values())
+def test_one_part_visits_at_a_time_and_an_encoder_leaves_at_once():
+    modules = {"encoder": Stack(), "denoiser": Stack(), "vae": Stack()}
+    residence = Residence(modules, {name: name for name in modules}, DEVICE)
+    residence.apply(Plan(Placement.TAKE_TURNS))
+    homes = {name: module.first.weight.data_ptr() for name, module in modules.items()}
+
+    def visiting():
+        return [name for name, module in modules.items() if module.first.weight.data_ptr() != homes[name]]
+
+    for turn, expected in (("vae", ["vae"]), ("denoiser", ["denoiser"]), ("encoder", []), ("vae", ["vae"])):
+        assert modules[turn](torch.ones(16)).device == DEVICE
+        assert visiting() == expected
+    residence.end_turn()
+    assert visiting() == []
+
+
+@pytest.mark.parametrize("resident", [None, 0, 3, 6])
+def test_a_visit_takes_the_memory_that_the_planner_counts(resident):
+    model, visit = Stack(), Visit(DEVICE, uploader_for(DEVICE))
+    counted = Weights.of(model).visiting(resident)
+    assert counted - 8 * 512 < peak_bytes(lambda: visit.arrive(model, resident)) <= counted  # biases are padded
+
+
+def test_resident_blocks_are_spread_from_the_first():
+    assert streamed_among(8, 2) == [1, 2, 3, 5, 6, 7]
+    assert all(len(streamed_among(40, resident)) == 40 - resident for resident in range(41))
+
+
+def test_a_block_that_fails_goes_home_and_the_next_call_works():
+    model, x, visit = Stack(), torch.ones(16, device=DEVICE), Visit(DEVICE, uploader_for(DEVICE))
+    home, expected = model.blocks[3].weight.data_ptr(), model(x.cpu())
+    visit.arrive(model, 0)
+    with model.blocks[3].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(x)
+    assert model.blocks[3].weight.data_ptr() == home
+    assert torch.allclose(model(x).cpu(), expected, atol=1e-4)
+
+
+class SlowDevice(TorchDispatchMode):
+    """Stands in for `torch.cuda`: products and non-blocking copies run late, in any order that events allow."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.order, self.streams, self.log = random.Random(seed), [], []
+        self.current = self.Stream()
+
+    def Stream(self):
+        self.streams.append(stream := _Stream(self))
+        return stream
+
+    def Event(self):
+        return _Event(self)
+
+    def current_stream(self):
+        return self.current
+
+    @contextmanager
+    def stream(self, stream):
+        before, self.current = self.current, stream
+        yield
+        self.current = before
+
+    def run_until(self, done, choose=None):
+        while not done():
+            ready = [stream for stream in self.streams if stream.queue and stream.queue[0][0]()]
+            with torch._C._DisableTorchDispatch():
+                (choose or self.order.choice)(ready).queue.popleft()[1]()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        now = [arg.detach() if torch.is_tensor(arg) else arg for arg in args]  # a parameter's data will be replaced
+        if function is torch.ops.aten.copy_.default and args[2:] == (True,):
+            self.current.later(lambda: (function(*now), self.log.append("copy")))
+            return args[0]
+        if function in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default):
+            out = torch.full((len(args[-2]), args[-1].shape[1]), torch.nan)
+            self.current.later(lambda: (out.copy_(function(*now)), self.log.append("product")))
+            return out
+        return function(*args, **kwargs or {})
+
+
+class _Stream:
+    def __init__(self, device):
+        self.device, self.queue = device, deque()
+
+    def later(self, work, ready=lambda: True):
+        self.queue.append((ready, work))
+
+    def wait_event(self, event):
+        self.later(lambda: None, event.passed.__len__)
+
+    def wait_stream(self, other):
+        event = _Event(self.device)
+        event.record(other)
+        self.wait_event(event)
+
+
+class _Event:
+    def __init__(self, device):
+        self.device, self.passed = device, [True]
+
+    def record(self, stream):
+        self.passed = passed = []
+        stream.later(lambda: passed.append(True))
+
+    def synchronize(self):
+        self.device.run_until(self.passed.__len__)
+
+
+def run_on(device, model, x, resident, staging_bytes, calls=2, choose=None):
+    visit = Visit(CPU, Uploader(device, False, staging_bytes))
+    with device:
+        visit.arrive(model, resident)
+        results = [model(x) for _ in range(calls)]
+        visit.leave()
+        device.run_until(lambda: not any(stream.queue for stream in device.streams), choose)
+    return results
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_order_of_the_two_streams_changes_the_result(seed):
+    model, x = Stack(), torch.randn(3, 16)
+    results = run_on(SlowDevice(seed), model, x, resident=seed % 4, staging_bytes=(512, 4096, 2**20)[seed % 3])
+    assert all(torch.equal(result, model(x)) for result in results)
+
+
+def test_the_next_block_can_arrive_before_this_one_has_run_and_no_further_one():
+    device, model = SlowDevice(0), Stack(blocks=4)
+    for block in model.blocks:
+        block.bias = None
+    run_on(device, model, torch.ones(3, 16), 0, 2**20, calls=1, choose=lambda ready: ready[-1])  # the copies first
+    trunk, first_two = ["copy", "copy"], ["copy", "copy"]
+    assert device.log == [*trunk, *first_two, "product", "product", "copy", "product", "copy", "product", "product"]
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "resident"), [(1, 0), (1, 5), (16_384, 0), (16_384, 5)])
+def test_streaming_on_the_gpu_gives_the_same_bits_whether_the_bus_or_the_kernels_lag(rows, resident):
+    with DEVICE:
+        model, x = Stack(4096, 12).half(), torch.randn(rows, 4096).half()
+    expected, visit = model(x), Visit(DEVICE, uploader_for(DEVICE))
+    visit.arrive(model.cpu(), resident)
+    assert all(torch.equal(result, expected) for result in [model(x) for _ in range(3)])
+
+
+@needs_gpu
+def test_the_budget_is_a_cap_while_it_lasts():
+    torch.cuda.empty_cache()
+    with held_to(0.5, DEVICE), pytest.raises(torch.OutOfMemoryError):
+        torch.empty(2**30, dtype=torch.uint8, device=DEVICE)
+    assert torch.empty(2**30, dtype=torch.uint8, device=DEVICE).is_cuda

@@ -6,7 +6,7 @@ from support import tiny_pipelines
 from wgpui_models import probes
 from wgpui_models.catalog import resolve
 from wgpui_models.loading import load
-from wgpui_models.placement import Placement
+from wgpui_models.plan import Placement
 from wgpui_models.request import Request
 
 REQUEST = Request(width=64, height=32, frames=9)

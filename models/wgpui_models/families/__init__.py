@@ -2,17 +2,20 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from wgpui_models.music import DEFAULT_LANGUAGE
-from wgpui_models.placement import Role
+from wgpui_models.plan import TILES, Role
+from wgpui_models.request import Request
 from wgpui_models.sound import Sound
 from wgpui_models.spec import Config, ModelSpec
+
+TILE_OVERLAP = 64  # pixels, as in diffusers
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ class Job:
         }
 
 
+def job_of(request: Request) -> Job:
+    """For a settled request."""
+    return Job(**{field.name: value for field in fields(Job) if (value := getattr(request, field.name)) is not None})
+
+
 @dataclass(frozen=True)
 class Latents:
     main: Tensor  # as `Family.decode` takes it: [B, C, T, H, W] of video, or [B, C, T] of audio
@@ -110,6 +118,9 @@ class Family(ABC):
     MAX_PROMPT_TOKENS: ClassVar[int]
     SHORT_DECODE: ClassVar[int] = 3  # latent frames that are quick even on stock code in fp32
     SHORT_MEETS_EVERY_SHAPE: ClassVar[bool] = True  # that a longer decode does, so that tuning needs no more
+    TEXT_PARAMETERS: ClassVar[int]  # of the published text encoder, to plan for one that is not downloaded
+    STEADY_FRAMES: ClassVar[int | None] = None  # latent frames after which `decode_pieces` takes no more memory
+    TILED_COPIES: ClassVar[int] = 2  # of the clip, that diffusers makes from its tiles
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -122,10 +133,6 @@ class Family(ABC):
     @abstractmethod
     def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
         """The pipeline, with each part as an attribute. A synthetic model brings only those in `spec.architecture`."""
-
-    @abstractmethod
-    def working_bytes(self, job: Job) -> tuple[int, int]:
-        """An estimate of the VRAM above the weights that denoising and decoding take in the stock model."""
 
     def texts(self, job: Job) -> list[tuple[str, str, int]]:
         """What each text is called, the text, and how many of its tokens the model reads."""
@@ -144,9 +151,12 @@ class Family(ABC):
         """The model that decodes this job's latents. It has a `decoder`, and diffusers' switches for tiling."""
         return pipe.vae
 
-    def start_tiling(self, pipe: Any, job: Job) -> None:
-        """For a decode that ran out of memory."""
-        self.autoencoder(pipe, job).enable_tiling()
+    def tiles(self, job: Job) -> tuple[int, ...]:
+        """The sides of tile to try for this job, largest first."""
+        return tuple(side for side in TILES if side < max(job.width, job.height)) or TILES[-1:]
+
+    def start_tiling(self, model: Any, job: Job, side: int) -> None:
+        model.enable_tiling(**tiling(side, side - TILE_OVERLAP, side - TILE_OVERLAP))
 
     @abstractmethod
     def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -154,6 +164,10 @@ class Family(ABC):
 
         They are fed in `dtype`, or else the decoder's own.
         """
+
+    def decode_pieces(self, pipe: Any, job: Job, latents: Tensor) -> Iterator[Tensor]:
+        """What `decode` gives, in runs of frames as they are made, and perhaps not clamped."""
+        yield self.decode(pipe, job, latents)
 
     @abstractmethod
     def decode_meter(self, pipe: Any, job: Job, latents: Tensor) -> Meter:
@@ -176,11 +190,6 @@ class Family(ABC):
     def denoiser_inputs(self, pipe: Any, job: Job, has_image: bool) -> dict[str, Any]:
         """Seeded arguments of one `pipe.transformer` call, on the CPU, in the dtypes that the pipeline gives them."""
 
-    def tokens(self, job: Job) -> int:
-        """Of the video, in the denoiser."""
-        spec = self.spec
-        return job.width * job.height // spec.side_multiple**2 * ((job.frames - 1) // spec.frame_multiple + 1)
-
 
 def family_of(spec: ModelSpec) -> Family:
     return importlib.import_module(f"{__name__}.{spec.family}").FAMILY(spec)
@@ -191,6 +200,18 @@ def sibling(pipe: Any, pipeline_class: Any, **settings: Any) -> Any:
     other = pipeline_class(**pipe.components, **settings)
     other.set_progress_bar_config(disable=True)
     return other
+
+
+def tiling(side: int, down: int, across: int) -> dict[str, int]:
+    """The arguments of a diffusers VAE's `enable_tiling`."""
+    strides = {"tile_sample_stride_height": down, "tile_sample_stride_width": across}
+    return {"tile_sample_min_height": side, "tile_sample_min_width": side, **strides}
+
+
+def without_head(parts: dict[str, Any]) -> None:
+    """Pipelines read only a language model's hidden states. Its head would take over 2 GiB of the GPU for nothing."""
+    if "text_encoder" in parts:
+        parts["text_encoder"].lm_head = nn.Identity()
 
 
 def tile_sides(vae: Any, latents: Tensor) -> list[list[int]]:

@@ -17,7 +17,6 @@ from diffusers.pipelines.ace_step.modeling_ace_step import AceStepAudioTokenDeto
 from torch import Tensor
 
 from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages
-from wgpui_models.routing.oobleck_vae import CHUNK_BYTES
 from wgpui_models.sound import Sound
 from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
 
@@ -45,16 +44,16 @@ class AceStep(Family):
         "condition_encoder": Component("encoder", AceStepConditionEncoder),
         "transformer": Component("denoiser", AceStepTransformer1DModel),
         "vae": Component("vae", AutoencoderOobleck),
-        # These read their layers' weights directly, so they cannot be streamed as an encoder is.
         "audio_tokenizer": Component("vae", AceStepAudioTokenizer),
         "audio_token_detokenizer": Component("vae", AceStepAudioTokenDetokenizer),
     }
     MAX_PROMPT_TOKENS = 256 - FORM_TOKENS
+    TEXT_PARAMETERS = 600_000_000
     SHORT_DECODE = 512  # about one chunk of the routed decoder
 
     def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
-        parts["transformer"]._repeated_blocks = ["AceStepTransformerBlock"]  # what is streamed or compiled as one
-        # The pipeline reads this outside the encoder's forward, where a streamed parameter holds no data.
+        parts["transformer"]._repeated_blocks = ["AceStepTransformerBlock"]  # what is compiled as one
+        # The pipeline reads this outside the encoder's forward, where an offloaded parameter is not on the GPU.
         conditioner = parts["condition_encoder"]
         unconditioned = conditioner.null_condition_emb.data
         del conditioner.null_condition_emb
@@ -64,16 +63,8 @@ class AceStep(Family):
         scheduler = FlowMatchEulerDiscreteScheduler(num_train_timesteps=1, shift=1.0)
         return _SeededText(**parts | {"tokenizer": None, "text_encoder": None, "scheduler": scheduler})
 
-    def working_bytes(self, job: Job) -> tuple[int, int]:
-        """The decode's is the routed model's. Stock takes 65 MB a second, and is tiled if that does not fit."""
-        assert self.spec.audio is not None
-        denoiser, vae = self.spec.architecture["transformer"], self.spec.architecture["vae"]
-        samples = job.seconds * self.spec.audio.rate
-        tokens = samples / math.prod(vae.get("downsampling_ratios", (2048,))) / denoiser.get("patch_size", 2)
-        per_token = 6 * denoiser.get("intermediate_size", 6144) + 24 * denoiser.get("hidden_size", 2048)
-        # With the sliding window's dense mask and the indices that it is built from.
-        denoising = tokens * per_token * (2 if job.guidance > 1 else 1) + 20 * tokens**2
-        return int(denoising), int(6 * CHUNK_BYTES + 16 * samples)
+    def start_tiling(self, model: Any, job: Job, side: int) -> None:
+        model.enable_tiling()
 
     def texts(self, job: Job) -> list[tuple[str, str, int]]:
         return [("prompt", job.prompt, self.MAX_PROMPT_TOKENS), ("lyric", job.lyrics, MAX_LYRIC_TOKENS)]

@@ -15,7 +15,7 @@ from diffusers import (
 from PIL.Image import Image
 from torch import Tensor
 
-from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, tile_sides
+from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, tile_sides, without_head
 from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
 
 NO_TEXT_ENCODERS = dict.fromkeys(("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2"))
@@ -30,15 +30,7 @@ SHARED_COMPONENTS = {
 class KandinskyBase(Family):
     """Qwen2.5-VL reads only text here, so its tokenizer stands in for its processor, which needs torchvision."""
 
-    DEFAULT_WIDTH: ClassVar[int]
-
-    def working_bytes(self, job: Job) -> tuple[int, int]:
-        denoiser, vae = self.spec.architecture["transformer"], self.spec.architecture["vae"]
-        pixels, frames = job.width * job.height, (job.frames - 1) // self.spec.frame_multiple + 1
-        tokens = pixels // (2 * vae.get("spatial_compression_ratio", 8)) ** 2 * frames
-        # Stock decodes 17 frames at a time, and holds the clip about three times over as it joins them.
-        decoding = pixels * (3400 * min(job.frames, 17) + 18 * job.frames)
-        return tokens * 30 * denoiser.get("model_dim", self.DEFAULT_WIDTH), decoding
+    TEXT_PARAMETERS = 7_870_000_000
 
     def seeded_text(self, pipe: Any, prompt: str) -> tuple[Tensor, Tensor]:
         """What a synthetic model has for a prompt's embeddings and its pooled one."""
@@ -69,9 +61,9 @@ class KandinskyBase(Family):
 class Kandinsky5(KandinskyBase):
     COMPONENTS: ClassVar = SHARED_COMPONENTS | {"transformer": Component("denoiser", Kandinsky5Transformer3DModel)}
     MAX_PROMPT_TOKENS = 512
-    DEFAULT_WIDTH = 2048
 
     def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
+        without_head(parts)
         if parts["transformer"].config.attention_type == "nabla":  # no other backend takes its block mask
             for block in parts["transformer"].visual_transformer_blocks:
                 block.self_attention.set_attention_backend("flex")

@@ -15,7 +15,7 @@ from diffusers import (
 from PIL.Image import Image
 from torch import Tensor
 
-from wgpui_models.families import Component, Job, Latents, Stages
+from wgpui_models.families import Component, Job, Latents, Stages, without_head
 from wgpui_models.families.kandinsky5 import NO_TEXT_ENCODERS, SHARED_COMPONENTS, SHIFT, KandinskyBase
 from wgpui_models.sound import Sound
 from wgpui_models.synthetic import noise
@@ -28,9 +28,9 @@ class Kandinsky6(KandinskyBase):
         "vocoder": Component("vae", MMAudioVocoder, fp32=True),
     }
     MAX_PROMPT_TOKENS = 1024
-    DEFAULT_WIDTH = 4096
 
     def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
+        without_head(parts)
         config = parts["transformer"].config
         velocities = config.out_visual_dim // config.in_visual_dim  # several for each step, if it is distilled
         scheduler = (

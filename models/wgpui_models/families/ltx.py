@@ -22,10 +22,11 @@ from PIL.Image import Image
 from torch import Tensor
 
 from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, sibling, tile_sides
+from wgpui_models.routing import ltx_vae
 from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
 
 BESIDE_THE_PIPELINE = ("latent_upsampler", "diffusion_decoder")
-DECODE_TIMESTEP, DECODE_NOISE, IMAGE_NOISE = 0.05, 0.025, 0.025
+DECODE_NOISE, IMAGE_NOISE = 0.025, 0.025
 DISTILLED_TIMESTEPS = [1000, 993, 987, 981, 975, 909, 725, 0.03]
 # A strength under 1 skips the first timestep. The published list also ends in a 0, a step that changes nothing.
 DISTILLED_REFINING: dict[str, Any] = {"timesteps": [1000, 909, 725, 421], "denoise_strength": 0.999}
@@ -37,6 +38,7 @@ class LtxBase(Family):
     """Its latents are in the decoder's own scale."""
 
     SHORT_MEETS_EVERY_SHAPE = False  # its early stages take many frames at once, and only then count as large
+    DECODE_TIMESTEP: ClassVar[float] = 0.0
 
     @property
     def distilled(self) -> bool:
@@ -73,11 +75,21 @@ class LtxBase(Family):
         shrink = 2 if has_two_stages(job) else 1
         return {"width": job.width // shrink, "height": job.height // shrink}
 
-    def decode_at(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None, timestep: float) -> Tensor:
-        vae, latents = pipe.vae, latents.to(dtype or pipe.vae.dtype)
-        conditioning = latents.new_full((len(latents),), timestep) if vae.config.timestep_conditioning else None
+    def _decoder_inputs(self, vae: Any, latents: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+        latents, conditioned = latents.to(dtype or vae.dtype), vae.config.timestep_conditioning
+        return latents, latents.new_full((len(latents),), self.DECODE_TIMESTEP) if conditioned else None
+
+    def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         with global_seed(job.seed, latents.device):  # 0.9.1's decoder adds noise of its own
-            return vae.decode(latents, conditioning, return_dict=False)[0]
+            return pipe.vae.decode(*self._decoder_inputs(pipe.vae, latents, dtype), return_dict=False)[0]
+
+    def decode_pieces(self, pipe: Any, job: Job, latents: Tensor) -> Iterator[Tensor]:
+        vae = self.autoencoder(pipe, job)
+        if vae.use_tiling or not ltx_vae.can_stream(vae.decoder):
+            yield self.decode(pipe, job, latents)
+            return
+        with global_seed(job.seed, latents.device):
+            yield from ltx_vae.decode_pieces(vae.decoder, *self._decoder_inputs(vae, latents, None))
 
     def decode_meter(self, pipe: Any, job: Job, latents: Tensor) -> Meter:
         """In frames. The last layer's output holds the pixels: the whole clip's at once, or a chunk's when routed."""
@@ -95,9 +107,6 @@ class LtxBase(Family):
         video = noise(1, 1, frames * height * width, channels).to(pipe.transformer.dtype)
         return {"hidden_states": video, "timestep": timestep, "num_frames": frames, "height": height, "width": width}
 
-    def decoding_bytes(self, job: Job) -> int:
-        return 120 * job.width * job.height * job.frames  # stock decodes the whole clip at once
-
 
 class LtxVideo(LtxBase):
     COMPONENTS: ClassVar = {
@@ -107,15 +116,11 @@ class LtxVideo(LtxBase):
         "latent_upsampler": Component("vae", LTXLatentUpsamplerModel),
     }
     MAX_PROMPT_TOKENS = 256
+    TEXT_PARAMETERS = 4_760_000_000
+    DECODE_TIMESTEP = 0.05
 
     def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
         return self.pipeline(LTXConditionPipeline, {"scheduler": FlowMatchEulerDiscreteScheduler()} | parts)
-
-    def working_bytes(self, job: Job) -> tuple[int, int]:
-        denoiser = self.spec.architecture["transformer"]
-        width = denoiser.get("num_attention_heads", 32) * denoiser.get("attention_head_dim", 64)
-        # 34 bytes a channel from text; a start image adds six rows of modulation for each token, twice.
-        return len(job.prompts) * self.tokens(job) * 60 * width, self.decoding_bytes(job)
 
     def seeded_text(self, pipe: Any, prompts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         embeddings = text_noise(prompts, self.MAX_PROMPT_TOKENS, pipe.transformer.config.caption_channels)
@@ -156,9 +161,6 @@ class LtxVideo(LtxBase):
         refining, steps = (DISTILLED_REFINING, 3) if self.distilled else (GUIDED_REFINING, 4)
         stages.begin("refine", steps)
         return pipe(**arguments | refining, latents=latents).frames
-
-    def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self.decode_at(pipe, job, latents, dtype, DECODE_TIMESTEP)
 
     def denoiser_inputs(self, pipe: Any, job: Job, has_image: bool) -> dict[str, Any]:
         embeddings, mask = self.seeded_text(pipe, [""], torch.device("cpu"))

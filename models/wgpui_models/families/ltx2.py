@@ -21,9 +21,9 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional
 
-from wgpui_models.families import Component, Job, Latents, Meter, Stages, sibling
+from wgpui_models.catalog.ltx2 import UNSHIFTED
+from wgpui_models.families import TILE_OVERLAP, Component, Job, Latents, Meter, Stages, sibling, tiling, without_head
 from wgpui_models.families.ltx import LtxBase, has_two_stages
-from wgpui_models.placement import GIB
 from wgpui_models.sound import Sound
 from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
 
@@ -35,7 +35,6 @@ SHIFTED = {
     "max_image_seq_len": 4096,
     "shift_terminal": 0.1,
 }
-UNSHIFTED = {"use_dynamic_shifting": False, "shift": 1.0, "shift_terminal": None}
 # The pipeline turns all of these on by default, whatever `guidance_scale` is, and each costs a denoiser call.
 UNPERTURBED = {"stg_scale": 0.0, "audio_stg_scale": 0.0}
 UNGUIDED = UNPERTURBED | {
@@ -45,8 +44,6 @@ UNGUIDED = UNPERTURBED | {
     "guidance_rescale": 0.0,
     "audio_guidance_rescale": 0.0,
 }
-TILE_STRIDES = (14, 13)  # in latents; the first is diffusers' own
-CONNECTOR_BYTES = 2 * GIB  # for one prompt: a few copies of every hidden state of the text encoder
 
 
 class Ltx2(LtxBase):
@@ -65,20 +62,14 @@ class Ltx2(LtxBase):
         "vocoder": Component("vae", LTX2Vocoder, fp32=True, alternatives=(LTX2VocoderWithBWE,)),
     }
     MAX_PROMPT_TOKENS = 1024
+    TEXT_PARAMETERS = 12_190_000_000
 
     def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
+        without_head(parts)
         scheduler: Any = parts.get("scheduler") or FlowMatchEulerDiscreteScheduler(**SHIFTED)
         if self.distilled:
             scheduler = type(scheduler).from_config(scheduler.config, **UNSHIFTED)
         return self.pipeline(LTX2Pipeline, parts | {"scheduler": scheduler})
-
-    def working_bytes(self, job: Job) -> tuple[int, int]:
-        denoiser = self.spec.architecture["transformer"]
-        width = denoiser.get("num_attention_heads", 32) * denoiser.get("attention_head_dim", 128)
-        # As LTX-Video, with nine rows of modulation and the attention to the sound.
-        denoising = len(job.prompts) * max(self.tokens(job) * 80 * width, CONNECTOR_BYTES)
-        # The diffusion decoder's stock attention fits no GPU, so this is the routed one's.
-        return denoising, self.decoding_bytes(job) * (3 if _decodes_by_diffusion(job) else 1)
 
     def seeded_text(self, pipe: Any, prompts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         config, padding = pipe.connectors.config, self.MAX_PROMPT_TOKENS - PROMPT_TOKENS
@@ -112,22 +103,18 @@ class Ltx2(LtxBase):
     def autoencoder(self, pipe: Any, job: Job) -> Any:
         return pipe.diffusion_decoder if _decodes_by_diffusion(job) else pipe.vae
 
-    def start_tiling(self, pipe: Any, job: Job) -> None:
-        if _decodes_by_diffusion(job):
-            return super().start_tiling(pipe, job)
-        scale = pipe.vae.spatial_compression_ratio
+    def start_tiling(self, model: Any, job: Job, side: int) -> None:
+        scale, usual = model.spatial_compression_ratio, side - TILE_OVERLAP
         # A last tile that is one latent wide cannot be padded by reflection.
-        height, width = (
-            scale * next(stride for stride in TILE_STRIDES if side % stride != 1)
-            for side in self.latent_shape(pipe, job)[3:]
-        )
-        return pipe.vae.enable_tiling(tile_sample_stride_height=height, tile_sample_stride_width=width)
+        down, across = (usual - scale * (length % usual == scale) for length in (job.height, job.width))
+        model.enable_tiling(**tiling(side, down, across))
 
     def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if not _decodes_by_diffusion(job):
-            return self.decode_at(pipe, job, latents, dtype, timestep=0.0)
+            return super().decode(pipe, job, latents, dtype)
         # Its noise is as large as the clip, and drawing that on the CPU would take longer than the decode.
-        decoder, generator = pipe.diffusion_decoder, torch.Generator(latents.device).manual_seed(job.seed)
+        decoder = pipe.diffusion_decoder
+        generator = None if latents.is_meta else torch.Generator(latents.device).manual_seed(job.seed)
         return decoder.decode(latents.to(dtype or decoder.dtype), generator, return_dict=False)[0]
 
     def decode_meter(self, pipe: Any, job: Job, latents: Tensor) -> Meter:

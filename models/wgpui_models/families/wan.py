@@ -1,6 +1,7 @@
 """Wan 2.1 and 2.2."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +13,7 @@ from diffusers import (
     WanPipeline,
     WanTransformer3DModel,
 )
+from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 from PIL.Image import Image
 from torch import Tensor
 
@@ -30,6 +32,9 @@ class Wan(Family):
         "vae": Component("vae", AutoencoderKLWan, fp32=True),
     }
     MAX_PROMPT_TOKENS = 512
+    TEXT_PARAMETERS = 5_680_000_000
+    STEADY_FRAMES = 3
+    TILED_COPIES = 3
 
     def assemble(self, parts: dict[str, Any], dtype: torch.dtype) -> Any:
         spec = self.spec
@@ -38,24 +43,12 @@ class Wan(Family):
         parts["vae"].decoder.to(dtype)
         if spec.synthetic:
             scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
-            parts = parts | {"tokenizer": None, "text_encoder": None, "scheduler": scheduler}
+            parts = {"tokenizer": None, "text_encoder": None, "scheduler": scheduler} | parts
             if "image_encoder" in parts:
                 parts["image_processor"] = transformers.CLIPImageProcessorPil()
         if spec.start_image == "required":
             return WanImageToVideoPipeline(**parts, **spec.settings)
         return WanPipeline(**{name: part for name, part in parts.items() if "image" not in name}, **spec.settings)
-
-    def working_bytes(self, job: Job) -> tuple[int, int]:
-        denoiser, vae = self.spec.architecture["transformer"], self.spec.architecture["vae"]
-        width = denoiser.get("num_attention_heads", 40) * denoiser.get("attention_head_dim", 128)
-        # The feed-forward's two 16-bit activations, a few fp32 copies of the hidden state and, where each token has a
-        # timestep, six rows of modulation for each.
-        per_channel = 56 if self.spec.settings.get("expand_timesteps") else 20
-        denoising = self.tokens(job) * (4 * denoiser.get("ffn_dim", 13824) + per_channel * width)
-        # The convolutions' history and four frames of the last stage, then the clip as it is joined and clamped.
-        channels = (vae.get("decoder_base_dim") or vae.get("base_dim", 96)) / (vae.get("patch_size") or 1) ** 2
-        per_channel = 192 if vae.get("is_residual") else 128
-        return denoising, int(job.width * job.height * (per_channel * channels + 12 * job.frames))
 
     def encode_text(self, pipe: Any, job: Job, device: torch.device) -> dict[str, Tensor]:
         prompts, tokens = list(job.prompts.values()), self.MAX_PROMPT_TOKENS
@@ -74,11 +67,18 @@ class Wan(Family):
         return Latents(pipe(**text, **({} if image is None else {"image": image}), **job.sampling(stages)).frames)
 
     def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return pipe.vae.decode(_unnormalised(pipe.vae, latents, dtype), return_dict=False)[0]
+
+    def decode_pieces(self, pipe: Any, job: Job, latents: Tensor) -> Iterator[Tensor]:
+        """The VAE's own loop, which would join the pieces."""
         vae = pipe.vae
-        statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=latents.device)
-        mean, deviation = statistics[..., None, None, None]
-        scaled = latents.float() * deviation + mean
-        return vae.decode(scaled.to(dtype or next(vae.decoder.parameters()).dtype), return_dict=False)[0]
+        if vae.use_tiling:
+            yield self.decode(pipe, job, latents)
+            return
+        history = [None for _ in vae.decoder.modules()]
+        for index, frame in enumerate(vae.post_quant_conv(_unnormalised(vae, latents)).split(1, 2)):
+            options = {"feat_cache": history, "feat_idx": [0], "first_chunk": index == 0}
+            yield unpatchify(vae.decoder(frame, **options), vae.config.patch_size or 1)
 
     def decode_meter(self, pipe: Any, job: Job, latents: Tensor) -> Meter:
         return Meter(pipe.vae.decoder, latents.shape[2] * math.prod(map(len, tile_sides(pipe.vae, latents))))
@@ -107,6 +107,12 @@ class Wan(Family):
         if config.image_dim:
             inputs["encoder_hidden_states_image"] = noise(3, 1, CLIP_TOKENS, config.image_dim).to(dtype)
         return inputs
+
+
+def _unnormalised(vae: Any, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=latents.device)
+    mean, deviation = statistics[..., None, None, None]
+    return (latents.float() * deviation + mean).to(dtype or next(vae.decoder.parameters()).dtype)
 
 
 FAMILY = Wan

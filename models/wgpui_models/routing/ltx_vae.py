@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,12 +17,21 @@ from wgpui_kernels.ops.channel_norm import channel_norm
 from wgpui_kernels.ops.conv import pack_filter
 from wgpui_kernels.ops.layout import copy_rows_
 from wgpui_kernels.ops.modulated_norm import modulated_norm
-from wgpui_models.routing.binding import Forward, Routes, Unknown
+from wgpui_models.routing.binding import Forward, Routes, Unknown, has_hooks, runs_stock
 from wgpui_models.routing.convolution import convolution
 from wgpui_models.routing.denoiser import SHARED_FORWARDS
-from wgpui_models.routing.filters import Pack
+from wgpui_models.routing.filters import Pack, drop_changed
 from wgpui_models.routing.lookahead import LookaheadStream, Stage, chunk_frames, through
-from wgpui_models.routing.vae import PLAIN_LAYERS, down_block, entire, forwards_of, in_turn, streamed
+from wgpui_models.routing.vae import (
+    PLAIN_LAYERS,
+    down_block,
+    entire,
+    forwards_of,
+    in_turn,
+    is_whole,
+    rehearse_once,
+    streamed,
+)
 
 
 def _is_causal(layer: Any, stream: LookaheadStream) -> bool:
@@ -162,7 +172,8 @@ def _widest(block: nn.Module) -> int:
     return max(layer.out_channels for layer in block.modules() if isinstance(layer, nn.Conv3d))
 
 
-def _decode(decoder: Any, z: Tensor, temb: Tensor | None = None, causal: bool | None = None) -> Tensor:
+def _patches(decoder: Any, z: Tensor, temb: Tensor | None, causal: bool | None = None) -> Iterator[Tensor]:
+    """Runs of frames, as views [batch, 3, frames, rows, patch, columns, patch]."""
     stream = LookaheadStream(causal or getattr(decoder, "is_causal", False))
     if temb is not None and decoder.timestep_scale_multiplier is not None:
         temb = temb * decoder.timestep_scale_multiplier
@@ -177,6 +188,25 @@ def _decode(decoder: Any, z: Tensor, temb: Tensor | None = None, causal: bool | 
         ),
         Stage(lambda x: _ending(decoder, x, stream, modulation), decoder.conv_out.in_channels),
     ]
+    for chunk in through(stages, z.permute(0, 2, 3, 4, 1).contiguous(), stream):
+        yield chunk.unflatten(4, (-1, decoder.patch_size, decoder.patch_size)).permute(0, 4, 1, 2, 6, 3, 5)
+
+
+def can_stream(decoder: nn.Module) -> bool:
+    """Whether `decode_pieces` does all that calling the decoder would."""
+    ours = isinstance(decoder, ltx.LTXVideoDecoder3d | ltx2.LTX2VideoDecoder3d) and not has_hooks([decoder])
+    return ours and not runs_stock(decoder) and is_whole(decoder, ABSORBED)
+
+
+def decode_pieces(decoder: Any, z: Tensor, temb: Tensor | None) -> Iterator[Tensor]:
+    """The decoder's output in runs of frames, so that the clip is never whole on the GPU."""
+    drop_changed(decoder)
+    rehearse_once(decoder, z, lambda: _decode(decoder, z[:, :, :1], temb))
+    for patches in _patches(decoder, z, temb):
+        yield patches.flatten(5, 6).flatten(3, 4)
+
+
+def _decode(decoder: Any, z: Tensor, temb: Tensor | None = None, causal: bool | None = None) -> Tensor:
     strides = [upsampler.stride for block in decoder.up_blocks for upsampler in block.upsamplers or ()]
     in_time, down, across = (math.prod(stride[axis] for stride in strides) for axis in range(3))
     frames, height, width, patch = (
@@ -186,9 +216,9 @@ def _decode(decoder: Any, z: Tensor, temb: Tensor | None = None, causal: bool | 
         decoder.patch_size,
     )
     video, done = z.new_empty(len(z), decoder.out_channels // patch**2, frames, height, patch, width, patch), 0
-    for chunk in through(stages, z.permute(0, 2, 3, 4, 1).contiguous(), stream):
-        video[:, :, done : done + chunk.shape[1]] = chunk.unflatten(4, (-1, patch, patch)).permute(0, 4, 1, 2, 6, 3, 5)
-        done += chunk.shape[1]
+    for patches in _patches(decoder, z, temb, causal):
+        video[:, :, done : done + patches.shape[2]] = patches
+        done += patches.shape[2]
     return video.flatten(5, 6).flatten(3, 4)
 
 

@@ -1,0 +1,230 @@
+"""The memory that a job needs beside its weights, from running its real pipeline on a model that has none."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+import wgpui_kernels as kernels
+from wgpui_kernels.declaration import Args, Op, map_tensors
+from wgpui_kernels.dispatch import rehearsing
+from wgpui_kernels.targets import Target
+from wgpui_models import parts
+from wgpui_models.adapters import Adapters
+from wgpui_models.families import TILE_OVERLAP, Job, family_of
+from wgpui_models.ledger import Ledger, tensors_in
+from wgpui_models.loras import Lora
+from wgpui_models.offloading import Weights, stacks_of
+from wgpui_models.plan import TILES, Split
+from wgpui_models.routing import filters, route, splitting
+from wgpui_models.sound import Sound
+from wgpui_models.spec import ModelSpec
+
+Turn = tuple[str, str | None]  # a stage, and the part that is running in it
+TEXT_LAYERS = 24
+SCHEDULER_LATENTS = 3  # a multistep scheduler's history, which fills only after the first step
+
+
+class Sketch:
+    """A model's routed pipeline with no weights, no text encoder, and one block of each stack."""
+
+    def __init__(self, spec: ModelSpec, loras: Sequence[Lora], dtype: torch.dtype) -> None:
+        self.family, skeletons = family_of(replace(spec, synthetic=True)), parts.skeletons(spec, dtype)
+        self.roles = {name: component.role for name, component in self.family.COMPONENTS.items()}
+        self.modules = {name: model.eval() for name, model in skeletons.items() if "text_encoder" not in name}
+        self.pipe = self.family.assemble(dict(self.modules), dtype)
+        self.pipe.set_progress_bar_config(disable=True)
+        Adapters(self.pipe, spec.family).apply(loras)
+        self.weights = {name: Weights.of(model.requires_grad_(False)) for name, model in skeletons.items()}
+        if not spec.synthetic and "text_encoder" not in skeletons:  # not downloaded yet
+            size = self.family.TEXT_PARAMETERS * dtype.itemsize
+            self.weights["text_encoder"] = Weights(size, (size // TEXT_LAYERS,) * TEXT_LAYERS)
+        self.on_turn: Callable[[str], None] = lambda _: None
+        for name, model in self.modules.items():
+            for owner, stack in list(stacks_of(model)) if self.roles[name] != "vae" else ():
+                setattr(owner, stack, getattr(owner, stack)[:1])
+            route(model)
+            add_hook_to_module(model, _Announce(self, name))
+
+
+class _Announce(ModelHook):
+    execution_device = torch.device("cpu")
+
+    def __init__(self, sketch: Sketch, name: str) -> None:
+        self.sketch, self.name = sketch, name
+
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self.sketch.on_turn(self.name)
+        return args, kwargs
+
+
+class Needs:
+    """One job's working memory in bytes. Each split and tile is run when it is first asked for."""
+
+    def __init__(self, sketch: Sketch, job: Job, has_source: bool, family: str, target: Target | None) -> None:
+        """`family` is the kernels', and `target` None without Triton."""
+        self.sketch, self.job, self.family, self.target = sketch, job, family, target
+        self.turns: dict[Turn, int] = defaultdict(int)  # but for the denoiser's own calls, and the decode
+        self.filters: dict[Turn, int] = defaultdict(int)  # repacked in that turn, and kept while its part is on the GPU
+        self.block_flops = self._flops = 0
+        self._turn: Turn = "text", None
+        self._calls: dict[
+            str, tuple[int, Any]
+        ] = {}  # by stage: what is held at its largest denoiser call, and the call
+        self._transients: dict[Hashable, int] = {}
+        self.denoising, self.decoding = functools.cache(self._denoising), functools.cache(self._decoding)
+        self._run_pipeline(has_source)
+
+    @contextmanager
+    def _counting(self, *given: Any) -> Iterator[Ledger]:
+        modules = nn.ModuleList(self.sketch.modules.values())
+        filters.forget(modules)
+        self._ledger = Ledger([*modules.parameters(), *modules.buffers(), *tensors_in(given)])
+        policy = kernels.use("stock" if self.family == "stock" else "auto")
+        try:
+            with policy, torch.no_grad(), torch.random.fork_rng([]), rehearsing(self._stand_in), self._ledger:
+                yield self._ledger
+        finally:
+            self.sketch.on_turn = lambda _: None
+            self.sketch.family.reset(self.sketch.pipe)
+
+    def _is_native(self, op: Op, args: Args) -> bool:
+        """As the dispatch chooses before any tuning."""
+        if self.family == "native" or self.target is None:
+            return True
+        triton = op.kernels("triton")
+        reserved = self.family != "triton" and triton.reservation(self.target, op.large(*args), *args)
+        return bool(reserved or triton.refusal(self.target, *args))
+
+    def _stand_in(self, op: Op, args: Args) -> Any:
+        """A kernel takes only its outputs. A native op also takes temporaries, which are counted once."""
+        ledger = self._ledger
+        with torch._C.DisableTorchFunction():
+            args = map_tensors(lambda tensor: tensor.to("meta"), args)
+            key = op, map_tensors(lambda tensor: (tensor.shape, tensor.dtype), args)
+            self._flops += op.cost(*args).flops
+        if key not in self._transients:
+            before, ledger.peak = ledger.peak, ledger.live
+            outputs = op.native(*args) if self._is_native(op, args) else None
+            self._transients[key], ledger.peak = ledger.peak - ledger.live, before
+            del outputs
+        with torch._C.DisableTorchFunction():
+            return ledger.count(op.blank(*args), self._transients[key])
+
+    def _run_pipeline(self, has_source: bool) -> None:
+        sketch, job, family = self.sketch, self.job, self.sketch.family
+        audio, source = family.spec.audio, None
+        if has_source and audio:
+            source = Sound(np.zeros((audio.channels, round(job.seconds * audio.rate)), np.float32), audio.rate)
+        elif has_source:
+            source = Image.new("RGB", (job.width, job.height))
+        self._source_stage = "track" if audio else "image"
+        denoisers = [model for name, model in sketch.modules.items() if sketch.roles[name] == "denoiser"]
+        hooks = [model.register_forward_pre_hook(self._before_denoiser, with_kwargs=True) for model in denoisers]
+        hooks += [model.register_forward_hook(self._after_denoiser) for model in denoisers]
+        try:
+            with self._counting() as ledger:
+                sketch.on_turn = self._change_turn
+                text = family.encode_text(sketch.pipe, job, torch.device("cpu"))
+                self.text_bytes, ledger.peak = ledger.live, ledger.live
+                if text:
+                    self._turn = "image" if has_source else "denoise", None
+                latents = family.denoise(sketch.pipe, job, text, source, self)
+                self._end_turn()
+                self._latents, sound = latents.main, latents.sound
+                del text, latents
+                if sound is not None:
+                    self.begin("sound", 1)
+                    family.decode_sound(sketch.pipe, sound)
+                    self._end_turn()
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _change_turn(self, name: str) -> None:
+        stage, role = self._turn[0], self.sketch.roles[name]
+        if role == "denoiser" and stage in ("text", self._source_stage):
+            stage = "denoise"
+        elif name == "vae" and stage == "text":
+            stage = self._source_stage
+        if (stage, name) != self._turn:
+            self._end_turn()
+            self._turn = stage, name
+
+    def _end_turn(self) -> None:
+        ledger, name = self._ledger, self._turn[1]
+        self.turns[self._turn], before = max(self.turns[self._turn], ledger.peak), ledger.live
+        if name is not None:
+            filters.forget(self.sketch.modules[name])
+        self.filters[self._turn] += before - ledger.live
+        ledger.peak = ledger.live
+
+    def _before_denoiser(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        self._change_turn("transformer")
+        self._peak_outside = self._ledger.peak
+        if self._turn[0] not in self._calls:  # the first has the whole batch
+            with torch._C.DisableTorchFunction():
+                self._calls[self._turn[0]] = self._ledger.live, tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+
+    def _after_denoiser(self, *_: Any) -> None:
+        self._ledger.peak = self._peak_outside
+
+    def _denoising(self, split: Split | None) -> dict[Turn, int]:
+        found = {}
+        for stage, (held, (args, kwargs)) in self._calls.items():
+            with self._counting(args, tuple(kwargs.values())) as ledger, splitting.use(split):
+                self._flops = 0
+                self.sketch.pipe.transformer(*args, **kwargs)
+            self.block_flops = self.block_flops or self._flops or 1
+            found[stage, "transformer"] = held + SCHEDULER_LATENTS * 4 * self._latents.numel() + ledger.peak
+        return found
+
+    def _decoding(self, tile: int | None) -> tuple[Turn, int]:
+        """A tiled decode is one tile's, and the copies of the clip that diffusers holds as it joins them."""
+        sketch, job, family = self.sketch, self.job, self.sketch.family
+        model = family.autoencoder(sketch.pipe, job)
+        turn = "decode", next(name for name, module in sketch.modules.items() if module is model)
+        part = replace(job, width=min(job.width, tile), height=min(job.height, tile)) if tile else job
+        with self._counting() as ledger:
+            latents = torch.empty(family.latent_shape(sketch.pipe, part))
+            for piece in family.decode_pieces(sketch.pipe, part, latents[:, :, : family.STEADY_FRAMES]):
+                piece_bytes = piece.element_size()
+                del piece
+            before = ledger.live
+            filters.forget(model)
+            self.filters[turn] = before - ledger.live
+        if not tile or family.spec.audio:
+            return turn, ledger.peak
+        clip, stride = 3 * job.frames * job.width * job.height * piece_bytes, tile - TILE_OVERLAP
+        tiles = clip
+        for side in (job.width, job.height):
+            tiles = tiles * sum(min(tile, side - start) for start in range(0, side, stride)) // side
+        return turn, tiles + max(ledger.peak, self.filters[turn] + family.TILED_COPIES * clip)
+
+    def encoding_in_tiles(self, whole: int) -> int:
+        """From the bytes that encoding the start image takes whole. The clip that it pads to is held all the same."""
+        area = self.job.width * self.job.height
+        return whole if not area else 24 * area * self.job.frames + whole * min(area, TILES[-1] ** 2) // area
+
+    # As `Stages`.
+
+    def begin(self, stage: str, total: int) -> None:
+        self._end_turn()
+        self._turn = stage, None
+
+    def after_step(self, pipe: Any, step: int, timestep: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        pipe._interrupt = True  # the other steps are alike
+        return {}
+
+    def require_finite(self, source: str, *tensors: Tensor) -> None: ...
+
+    def note(self, text: str) -> None: ...

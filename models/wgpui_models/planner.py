@@ -1,0 +1,196 @@
+"""Picks the fastest plan whose expected peak is within a budget. It needs neither a GPU nor weights."""
+
+import bisect
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+import wgpui_kernels as kernels
+from wgpui_kernels.targets import TARGETS, Target, default_device, triton_target
+from wgpui_models import presets
+from wgpui_models.dry_run import Needs, Sketch, Turn
+from wgpui_models.errors import Refusal
+from wgpui_models.families import Job, job_of
+from wgpui_models.offloading import Weights, streamed_among
+from wgpui_models.plan import GIB, SPLITS, Placement, Plan, Split
+from wgpui_models.request import Request, settle
+from wgpui_models.spec import ModelSpec
+
+T = TypeVar("T")
+
+WORKSPACE = GIB // 8  # cuBLAS's and cuDNN's
+DRIVER = GIB // 4  # what loading kernels takes outside PyTorch's allocator
+COMFORTABLE, TIGHT = 0.93, 0.98  # shares of the budget; the rest is for gaps between the allocator's blocks
+FLOPS_PER_BYTE = 12_000  # that a consumer card computes while one byte crosses its bus: 150 TFLOP/s, 12 GB/s
+SMALLER = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9)  # of each side and of the length, to suggest in a refusal
+MAX_KEPT = 32
+
+
+class Card(NamedTuple):
+    budget: int
+    capability: int = 86
+    triton: bool = True
+    family: str = "auto"  # of kernels
+
+    @property
+    def target(self) -> Target | None:
+        older = [one for name, one in TARGETS.items() if name.startswith("sm") and one.capability <= self.capability]
+        return older[-1] if older and self.triton else None
+
+
+def this_card(vram: float | None, held: int = 0) -> Card | None:
+    """The GPU as it is now, if there is one, with `held` bytes of weights counted as free."""
+    device = default_device()
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    cap = torch.cuda.get_per_process_memory_fraction(device) * total
+    limit = min(free + torch.cuda.memory_reserved(device) - DRIVER, cap, math.inf if vram is None else vram * GIB)
+    major, minor = torch.cuda.get_device_capability(device)
+    budget = int(limit) - (torch.cuda.memory_allocated(device) - held)
+    return Card(max(budget, 0), 10 * major + minor, isinstance(triton_target(device), Target), kernels.policy().family)
+
+
+_lock = threading.RLock()  # a dry run changes the policy and the split, which hold for the whole process
+_kept: dict[Hashable, Any] = {}
+
+
+def _once(key: Hashable, make: Callable[[], T]) -> T:
+    _kept[key] = _kept.pop(key, None) or make()
+    while len(_kept) > MAX_KEPT:
+        del _kept[next(iter(_kept))]
+    return _kept[key]
+
+
+def _needs(spec: ModelSpec, request: Request, card: Card, dtype: torch.dtype) -> Needs:
+    spec = presets.under(spec, request.preset)
+    loras: Any = [{**lora, "strength": 1.0} for lora in request.loras if lora["strength"]]
+    model = repr((spec, loras, dtype))
+    sketch = _once(model, lambda: Sketch(spec, loras, dtype))
+    job = job_of(request)
+    alike = Job("", steps=spec.defaults.steps, guidance=2 if job.guidance > 1 else 1, options=job.options)
+    alike = replace(alike, width=job.width, height=job.height, frames=job.frames, seconds=job.seconds)
+    if job.task:
+        alike = replace(alike, task=job.task, repaint_end=job.seconds)
+    has_source = bool(request.image or job.task) or spec.start_image == "required"
+    key = model, repr(alike), has_source, card.family, card.target
+    return _once(key, lambda: Needs(sketch, alike, has_source, card.family, card.target))
+
+
+def preview(
+    spec: ModelSpec,
+    request: Request,
+    card: Card,
+    dtype: torch.dtype = torch.bfloat16,
+    weights: Mapping[str, Weights] | None = None,
+) -> Plan:
+    """The plan for a settled request, or a `Refusal`. A loaded model gives its own `weights`."""
+
+    def options(request: Request) -> "_Options":
+        needs = _needs(spec, request, card, dtype)
+        return _Options(needs, weights or needs.sketch.weights, card.budget)
+
+    with _lock:
+        if plan := (asked := options(request)).fastest():
+            return plan
+        smaller = [_scaled(spec, request, share) for share in SMALLER]
+        fitting = bisect.bisect(smaller, False, key=lambda other: not options(other).fits(options(other).leanest()))
+        least = math.ceil(10 * (asked.leanest().peak or 0) / TIGHT / GIB) / 10
+    stock = " on stock kernels" if card.family == "stock" else ""
+    advice = f"{job_of(smaller[fitting - 1]).size} would fit" if fitting else "even a far smaller one would not fit"
+    raise Refusal(
+        f"{spec.title} needs {least:g} GB of VRAM for {job_of(request).size}{stock}, and has "
+        f"{math.floor(10 * card.budget / GIB) / 10:g} GB. In that, {advice}."
+    )
+
+
+def _scaled(spec: ModelSpec, request: Request, share: float) -> Request:
+    if spec.audio:
+        return replace(request, seconds=max(spec.audio.shortest, round((request.seconds or 0) * share**2)))
+    size = {name: max(1, round(getattr(request, name) * share)) for name in ("width", "height", "frames")}
+    return settle(replace(request, **size), spec=spec).request
+
+
+def _slowdown(split: Split | None) -> float:
+    """Only to rank plans. A head split projects the keys twice, and copies what it joins."""
+    return 1 if split is None else 1 + 0.002 * split.chunks + (0.05 if split.head_groups > 1 else 0)
+
+
+class _Options:
+    """The plans for one job."""
+
+    def __init__(self, needs: Needs, weights: Mapping[str, Weights], budget: int) -> None:
+        self.needs, self.weights, self.budget, self.roles = needs, weights, budget, needs.sketch.roles
+        self.blocks = weights["transformer"].blocks
+        self.splits = SPLITS[:1] if needs.family == "stock" else SPLITS
+        self.start = self._tiled(Plan(Placement.TAKE_TURNS, blocks=len(self.blocks), budget=budget))
+
+    def _working(self, plan: Plan) -> Iterator[tuple[Turn, int]]:
+        needs = self.needs
+        for name in self.weights.keys() - needs.sketch.modules.keys():  # text encoders
+            yield ("text", name), min(GIB // 2, self.weights[name].total // 8) + 3 * needs.text_bytes
+        for turn, size in (*needs.turns.items(), *needs.denoising(plan.split).items()):
+            tiled = plan.encodes_in_tiles and turn == ("image", "vae")
+            yield turn, needs.encoding_in_tiles(size) if tiled else size
+        yield needs.decoding(plan.tile)
+
+    def _weights_in(self, plan: Plan, turn: Turn) -> int:
+        stage, running = turn
+        stays = {name for name in self.weights if plan.placement.keeps_on_device(self.roles[name])}
+        held = sum(self.weights[name].total for name in stays)
+        held += sum(size for other, size in self.needs.filters.items() if other[1] in stays and other != turn)
+        if running is None or running in stays:
+            return held
+        return held + self.weights[running].visiting(plan.resident_blocks_of(self.roles[running]), stage == "decode")
+
+    def estimated(self, plan: Plan) -> Plan:
+        peaks: dict[str, int] = {}
+        for turn, working in list(self._working(plan)):
+            peaks[turn[0]] = max(peaks.get(turn[0], 0), self._weights_in(plan, turn) + working + WORKSPACE)
+        return replace(plan, peaks=peaks)
+
+    def fits(self, plan: Plan, share: float = TIGHT, stages: Any = None) -> bool:
+        peaks = self.estimated(plan).peaks
+        return all(peaks.get(stage, 0) <= share * self.budget for stage in stages or peaks)
+
+    def _tiled(self, plan: Plan) -> Plan:
+        """Tiles change the picture, so they are used only where the VAE alone does not fit."""
+        plan = replace(plan, encodes_in_tiles=not self.fits(plan, stages=["image"]))
+        tiled = [replace(plan, tile=tile) for tile in (None, *self.needs.sketch.family.tiles(self.needs.job))]
+        fitting = next((plan for plan in tiled if self.fits(plan, stages=["decode"])), None)
+        return fitting or min(tiled, key=lambda plan: self.estimated(plan).peaks["decode"])
+
+    def leanest(self) -> Plan:
+        return self.estimated(replace(self.start, placement=Placement.STREAM_BLOCKS, split=self.splits[-1]))
+
+    def _fullest(self, split: Split | None) -> Plan | None:
+        """With as much of the denoiser on the GPU as there is room for."""
+        whole = replace(self.start, split=split)
+        streamed = replace(whole, placement=Placement.STREAM_BLOCKS)
+        for plan in (whole, *(replace(streamed, resident_blocks=n) for n in reversed(range(len(self.blocks))))):
+            if self.fits(plan, COMFORTABLE, ["denoise", "refine"]):
+                return plan
+        return None
+
+    def _cost(self, plan: Plan) -> float:
+        """Of a denoiser call, where 1 is its arithmetic. A transfer hides behind that, though not entirely."""
+        resident = len(self.blocks) if plan.placement is Placement.TAKE_TURNS else plan.resident_blocks
+        sent = sum(self.blocks[index] for index in streamed_among(len(self.blocks), resident))
+        transfer = sent * FLOPS_PER_BYTE / (self.needs.block_flops * len(self.blocks))
+        return max(_slowdown(plan.split), transfer) + 0.1 * transfer
+
+    def fastest(self) -> Plan | None:
+        for placement in (Placement.GPU, Placement.STREAM_ENCODERS):
+            if self.fits(plan := replace(self.start, placement=placement), COMFORTABLE):
+                return self.estimated(plan)
+        found: list[Plan] = []
+        for split in self.splits:
+            if found and _slowdown(split) >= min(map(self._cost, found)):
+                break
+            found += filter(None, [self._fullest(split)])
+        plan = self.estimated(min(found, key=self._cost)) if found else self.leanest()
+        return plan if self.fits(plan) else None
