@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from wgpui_kernels import graphs
+from wgpui_models.routing import splitting
 from wgpui_models.routing.backends import users_choice
 from wgpui_models.routing.binding import Forward, RoutedProcessor, collects_outputs
 
@@ -72,6 +73,6 @@ def graphed(forward: Forward) -> Forward:
         def run(args: Any, kwargs: Any) -> Any:
             return forward(self, *args, **kwargs)
 
-        return graphs.replayed(run, (args, kwargs), owner=memory, state=state)
+        return graphs.replayed(run, (args, kwargs), owner=memory, state=state, key=splitting.current)
 
     return replay_or_run
