@@ -1,6 +1,7 @@
 """From what the user typed to a queued generate job: the steps that the page and the command share."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +12,9 @@ from wgpui.files import copy_whole
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore
 from wgpui.settings import Policy
+from wgpui_models import presets
 from wgpui_models.catalog import ModelSpec, resolve
+from wgpui_models.loras import Lora
 from wgpui_models.music import LANGUAGES
 from wgpui_models.request import Request, settle
 
@@ -39,11 +42,12 @@ class Plan:
 
     @property
     def sampling(self) -> str:
-        request, spec = self.request, self.spec
+        request, spec = self.request, presets.under(self.spec, self.request.preset)
         assert request.steps is not None
         guidance = [] if "guidance" in spec.fixed else [f"guidance {request.guidance:g}"]
         chosen = [option.choices[request.options[option.name]].title.lower() for option in spec.options]
-        return ", ".join([*self._music(), units.count(request.steps, "step"), *guidance, *chosen])
+        loras = [lora_text(request.loras)] if request.loras else []
+        return ", ".join([*self._music(), units.count(request.steps, "step"), *guidance, *chosen, *loras])
 
     def _music(self) -> list[str]:
         request, found = self.request, []
@@ -56,7 +60,12 @@ class Plan:
         return [*found, *([f"{request.tempo} BPM"] if request.tempo else []), *([request.key] if request.key else [])]
 
 
-def plan(request: Request) -> Plan:
+def lora_text(loras: Sequence[Lora]) -> str:
+    named = (f"{Path(lora['path']).stem} ×{lora['strength']:g}" for lora in loras)
+    return f"LoRA {' + '.join(named)}"
+
+
+def plan(request: Request, vram: float | None = None) -> Plan:
     """Raises a Refusal for anything that can be seen to be wrong before the model is loaded."""
     spec = resolve(request.model)
     image_size = _upright_size(request.image) if request.image else None
@@ -69,7 +78,7 @@ def plan(request: Request) -> Plan:
         if (lost := 1 - min(ratio, 1 / ratio)) > 0.05:
             sides = "left and right" if ratio > 1 else "top and bottom"
             notes.append(f"The start image is cropped to fit: {lost:.0%} of it is cut from the {sides}.")
-    return Plan(spec, used, notes)
+    return Plan(spec, used, notes, vram)
 
 
 def submit(store: JobStore, planned: Plan, policy: Policy | None = None) -> Job:

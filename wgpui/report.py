@@ -57,6 +57,9 @@ def remarks(result: dict[str, Any]) -> list[str]:
         found.append(f"The times include {waited} of waiting for kernels to compile. Compiled kernels are kept.")
     if result["device"]["gpu"]:
         found.append(f"It ran on the {result['device']['name']}. Weights: {result['placement']}.")
+        if expected := result.get("expected_peak_vram"):
+            peak, budget = map(units.memory_size, (max(expected.values()), result["vram_budget"]))
+            found.append(f"The plan expected a peak of {peak}, in a budget of {budget}.")
     else:
         found.append("It ran on the CPU, so it used no VRAM.")
     return found

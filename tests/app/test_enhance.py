@@ -23,8 +23,10 @@ from wgpui.settings import Policy
 from wgpui.ui.enhance import Session, Take
 from wgpui.worker.model_cache import ModelCache
 from wgpui.worker.runner import run_job
+from wgpui_kernels import choice, timing
 from wgpui_models.enhancer import catalog, loading
 from wgpui_models.errors import Refusal
+from wgpui_models.loading import LoadedModel
 from wgpui_models.request import Request
 
 QUICK = {"width": 32, "height": 32, "frames": 5, "steps": 1}
@@ -73,12 +75,17 @@ def test_the_generator_makes_way_only_if_both_do_not_fit(talker, work, store, mo
         return work(enhancing.submit(store, enhancing.plan(talker, request), Policy("native")))
 
     request = Request(prompt="a fox", **QUICK)
-    assert enhance_with(2**32).result["text"] == "A red fox"
-    assert enhance_with(0, 2**32).result["text"] == "A red fox"
+    vacated = []
+    monkeypatch.setattr(LoadedModel, "vacate", lambda loaded: vacated.append(loaded.spec.name))
+    assert (enhance_with(2**32).result["text"], vacated) == ("A red fox", [])
+    assert (enhance_with(0, 2**32).result["text"], vacated) == ("A red fox", [request.model])
+    assert work.models.holds(request.model)
     assert re.search(r"needs 1.00 GiB of VRAM, and has 512 MiB", enhance_with(0, 2**29).error)
 
 
 def test_an_enhancer_is_tuned_and_compared_like_any_model(talker, work, store, monkeypatch):
+    monkeypatch.setattr(choice, "refusal", lambda *_: "the interpreter would take a minute")
+    monkeypatch.setattr(timing, "MAX_ROUNDS", timing.MIN_ROUNDS)
     monkeypatch.setattr(requests.TokenRequest.__init__, "__defaults__", ("", 5, 2))
     monkeypatch.setattr("wgpui.panel.probing.rounds_for", lambda _: 2)
     tuned = work(requests.submit_tune(store, requests.plan_probes(Request(talker))))

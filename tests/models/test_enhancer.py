@@ -92,6 +92,14 @@ def test_the_words_follow_the_seed_and_the_picture(tmp_path):
     assert torch.equal(outside, torch.get_rng_state())
 
 
+def test_a_small_model_is_led_through_the_outline(tmp_path, monkeypatch):
+    style = replace(STYLES["shot with tagged sound"], outline=("{idea}\n", " <AUDCAP>\n"))
+    monkeypatch.setitem(STYLES, "shot", style)
+    loaded = load(catalog.resolve(str(tiny_enhancer.save(tmp_path, "red leaps high. A"))))
+    text = rewrite(loaded, assignment(loaded)).text
+    assert text == "A fox. red leaps high. <AUDCAP> red leaps high.<ENDAUDCAP>"
+
+
 def test_no_prefix_of_a_reply_shows_a_thought_or_part_of_a_tag():
     draw = random.Random(0)
     for _ in range(200):
@@ -121,6 +129,10 @@ def test_the_style_suits_the_generator():
 
     styles = [asked(generator)[0].style for generator in (WAN, CATALOG["ltx-2.3-distilled"], MUSIC)]
     assert styles == ["shot", "shot with sound", "music"]
+    tagged = next(row for row in CATALOG.values() if row.family == "kandinsky6")
+    assert asked(tagged)[0].style == "shot with tagged sound"
+    own = asked(tagged, prompt="rain <AUDCAP>thunder<ENDAUDCAP>")[0]
+    assert (own.style, own.idea, own.ending) == ("shot", "rain ", "<AUDCAP>thunder<ENDAUDCAP>")
     lyrics = asked(MUSIC, "lyrics", lyrics="my dog", language="ja")[0]
     assert (lyrics.style, lyrics.language, lyrics.original) == ("lyrics", "Japanese", "my dog")
     assert asked(WAN, prompt="", image="a.png")[0].image == "a.png"

@@ -56,8 +56,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _compare(store: JobStore, arguments: argparse.Namespace) -> Job:
-    request = options.request_from(arguments)
-    planned = comparison.plan(request, arguments.left, arguments.right, arguments.quick, arguments.rounds)
+    request = options.request_from(arguments, store.home)
+    vram = options.vram_from(arguments, store.home)
+    planned = comparison.plan(request, arguments.left, arguments.right, arguments.quick, arguments.rounds, vram)
     ensure_downloaded(store, planned.clip.spec, arguments.yes)
     rows = [
         ("Model", planned.clip.spec.title),

@@ -37,10 +37,14 @@ def follow(store: JobStore, job: Job) -> Job:
 
 
 def _watch(store: JobStore, job_id: int, supervisor: Supervisor, line: StatusLine) -> None:
+    plan = ""
     while (job := store.get(job_id)).active:
         if supervisor.trouble and not WorkerSlot(store.home, job.gpu).occupied():
             store.finish(job_id, State.FAILED, error=supervisor.trouble)
         progress = job.progress
+        if progress.plan != plan:
+            line.clear()
+            say(f"VRAM: {(plan := progress.plan)}")
         draft = progress.draft and f": {printable(' '.join(progress.draft.split())[-DRAFT_LETTERS:])}"
         tenths = 10 * progress.done // max(progress.total, 1)
         line.show(status_text(store, job) + draft, (job.state, progress.stage, progress.compiling, tenths))

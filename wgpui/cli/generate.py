@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from wgpui import generation, report
+from wgpui import any_model, generation, report
 from wgpui.cli import enhance, options
 from wgpui.cli.follow import follow
 from wgpui.cli.models import ensure_downloaded
@@ -14,8 +14,8 @@ from wgpui.home import Home
 from wgpui.jobs import Job, JobStore
 from wgpui.media import AUDIO_SUFFIXES
 from wgpui.settings import Policy
-from wgpui_models.catalog import resolve
-from wgpui_models.errors import GenerationFailed
+from wgpui_models.enhancer.catalog import Enhancer
+from wgpui_models.errors import GenerationFailed, Refusal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,10 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    suffixes = AUDIO_SUFFIXES if resolve(arguments.model).audio else (".mp4",)
-    output = None if arguments.output is None else options.writable_output(arguments.output, *suffixes)
-    planned = generation.plan(options.request_from(arguments))
     home = Home.default()
+    request = options.request_from(arguments, home)
+    if isinstance(spec := any_model.resolve(request.model), Enhancer):
+        raise Refusal(f"{spec.title} rewrites prompts, and makes no clips. Give it to --enhancer, with --enhance.")
+    suffixes = AUDIO_SUFFIXES if spec.audio else (".mp4",)
+    output = None if arguments.output is None else options.writable_output(arguments.output, *suffixes)
+    planned = generation.plan(request, options.vram_from(arguments, home))
     policy = options.policy_from(arguments, home)
     with JobStore(home) as store:
         enhancements = enhance.plan(arguments, store, planned)
@@ -74,7 +77,9 @@ def _announce(planned: generation.Plan, policy: Policy, output: Path | None) -> 
         ("Track", request.track),
         ("Length" if planned.spec.audio else "Size", planned.shape),
         ("Sampling", f"{planned.sampling}, seed {request.seed}"),
+        *((part.replace("_", " ").capitalize(), path) for part, path in planned.spec.files.items()),
         ("Kernels", policy),
+        ("VRAM budget", planned.vram and f"{planned.vram:g} GB"),
         ("Output", output and f"{output}{' (replaces the file there)' if output.exists() else ''}"),
         *(("Note", note) for note in planned.notes),
     ]

@@ -27,5 +27,7 @@ def _rows(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, obj
     for name, value in settings.items():
         if isinstance(value, dict):
             yield from _rows(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            yield from _rows({str(at): item for at, item in enumerate(value, start=1)}, f"{prefix}{name}.")
         elif value is not None and value != "":
             yield prefix + name, value

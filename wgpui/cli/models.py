@@ -1,16 +1,18 @@
-"""List the models on offer, or download one."""
+"""List the models on offer or on disk, download or remove one, or add a folder to look in."""
 
 import argparse
 from dataclasses import asdict
 from typing import Any
 
 from wgpui import units
-from wgpui.any_model import AnyModel, download_size, is_downloaded, submit_download
+from wgpui.any_model import AnyModel, download_size, is_downloaded, resolve, submit_download
+from wgpui.cli import on_disk
 from wgpui.cli.follow import follow
 from wgpui.cli.terminal import confirm, print_json, say, table
 from wgpui.home import Home
 from wgpui.jobs import JobStore
-from wgpui_models.catalog import CATALOG, SYNTHETIC, ModelSpec, resolve
+from wgpui_models.catalog import CATALOG, SYNTHETIC, ModelSpec
+from wgpui_models.enhancer.catalog import ENHANCERS, Enhancer
 from wgpui_models.errors import Refusal
 from wgpui_models.hub import how_to_gain_access
 
@@ -18,36 +20,47 @@ INPUTS = {"refused": "text", "optional": "text or image", "required": "image"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--download", metavar="MODEL", help="download a catalog model or a hub id")
-    parser.add_argument("--yes", action="store_true", help="download without asking")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--download", metavar="MODEL", help="download a catalog model, an enhancer or a hub id")
+    action.add_argument("--on-disk", action="store_true", help="list the models, single files and LoRAs that are here")
+    action.add_argument("--add-folder", metavar="FOLDER", help="look there too from now on, such as in ComfyUI's")
+    action.add_argument("--forget-folder", metavar="FOLDER", help="stop looking there; its files stay")
+    action.add_argument("--remove", metavar="NAME", help="delete something that --on-disk lists")
+    parser.add_argument("--yes", action="store_true", help="download or delete without asking")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    specs = list(CATALOG.values()) if arguments.download is None else [resolve(arguments.download)]
+    if arguments.on_disk or {arguments.add_folder, arguments.forget_folder, arguments.remove} != {None}:
+        on_disk.run(arguments)
+        return
+    specs: list[AnyModel] = [*CATALOG.values(), *ENHANCERS.values()]
     if arguments.download is not None:
+        specs = [resolve(arguments.download)]
         with JobStore(Home.default()) as store:
             ensure_downloaded(store, specs[0], arguments.yes)
     if arguments.json:
-        print_json({"format": "wgpui-models", "version": 1, "models": [_describe(spec) for spec in specs]})
+        models = [_describe(spec) for spec in specs if isinstance(spec, ModelSpec)]
+        enhancers = [_describe_enhancer(spec) for spec in specs if isinstance(spec, Enhancer)]
+        print_json({"format": "wgpui-models", "version": 1, "models": models, "enhancers": enhancers})
         return
     rows = [
         (
             spec.name,
-            "text or track" if spec.takes("track") else INPUTS[spec.start_image],
-            "only" if spec.audio else "yes" if spec.sound else "no",
+            *_abilities(spec),
             units.file_size(spec.size_bytes),
             spec.licence,
             _availability(spec),
-            spec.title,
+            _title(spec),
         )
         for spec in specs
     ]
     print(table([("MODEL", "FROM", "SOUND", "SIZE", "LICENCE", "STATE", "TITLE"), *rows], right=[3], indent=""))
     if arguments.download is None:
         print(
-            "\n--model also takes a diffusers folder, a hub id, or, to time this GPU with no download,"
+            "\n--model also takes a diffusers folder, a single file, a hub id, or, to time this GPU with no download,"
             f"\n{SYNTHETIC}MODEL (random weights). Download one with: models --download MODEL"
+            "\nSee what is here already with: models --on-disk"
         )
 
 
@@ -66,7 +79,23 @@ def ensure_downloaded(store: JobStore, spec: AnyModel, agreed: bool) -> None:
     follow(store, submit_download(store, spec))
 
 
-def _availability(spec: ModelSpec) -> str:
+def _abilities(spec: AnyModel) -> tuple[str, str]:
+    if isinstance(spec, Enhancer):
+        return INPUTS["optional" if spec.sees else "refused"], "–"
+    inputs = "text or track" if spec.takes("track") else INPUTS[spec.start_image]
+    return inputs, "only" if spec.audio else "yes" if spec.sound else "no"
+
+
+def _title(spec: AnyModel) -> str:
+    return f"{spec.title}, a prompt enhancer" if isinstance(spec, Enhancer) else spec.title
+
+
+def _describe_enhancer(spec: Enhancer) -> dict[str, Any]:
+    names = ("name", "title", "description", "licence", "repo", "size_bytes", "sees")
+    return {name: getattr(spec, name) for name in names} | {"downloaded": is_downloaded(spec)}
+
+
+def _availability(spec: AnyModel) -> str:
     return "ready" if is_downloaded(spec) else "not downloaded, gated" if spec.gated else "not downloaded"
 
 

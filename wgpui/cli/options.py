@@ -6,19 +6,24 @@ import tempfile
 from dataclasses import fields, replace
 from pathlib import Path
 
+from wgpui import collection
 from wgpui.home import Home
 from wgpui.media.lyrics import read_lyrics
-from wgpui.settings import Policy, load_policy
-from wgpui_models import loras, presets
+from wgpui.settings import Policy, load_policy, load_preferences
+from wgpui_models import library, loras, presets
 from wgpui_models.catalog import CATALOG, OPTIONS, STARTER
+from wgpui_models.enhancer import catalog as enhancers
 from wgpui_models.errors import Refusal
 from wgpui_models.music import TASKS
+from wgpui_models.plan import checked_vram
 from wgpui_models.request import Request
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the clip", "A value that is left out takes the model's default.")
-    group.add_argument("--model", default=STARTER.name, help="a name from `models`, a diffusers folder or a hub id")
+    group.add_argument(
+        "--model", default=STARTER.name, help="a name from `models`, a diffusers folder, a single file or a hub id"
+    )
     group.add_argument("--prompt", default="", help="what the video shows, or the style of the music")
     group.add_argument("--negative-prompt", metavar="TEXT", help="what it should not show")
     group.add_argument("--image", metavar="FILE", help="a start image, for a model that takes one")
@@ -31,6 +36,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, help="default: a random one")
     add_option_arguments(parser)
     add_file_arguments(parser)
+    add_memory_arguments(parser)
     _add_music_arguments(parser)
 
 
@@ -63,6 +69,14 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
         "files of your own", "For Wan, LTX-Video and LTX-2. They are used where they lie."
     )
     group.add_argument(
+        "--file",
+        dest="files",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a denoiser, text encoder or VAE as safetensors or GGUF; repeat it for several, high noise first",
+    )
+    group.add_argument(
         "--lora",
         dest="loras",
         action="append",
@@ -78,14 +92,30 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_memory_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("memory")
+    group.add_argument("--vram", metavar="GB", help="the most to take, or auto; default: the app's setting, or auto")
+    group.add_argument("--fp8", action="store_true", help="hold the denoiser's weights in fp8: half the memory")
+
+
+def vram_from(arguments: argparse.Namespace, home: Home) -> float | None:
+    return checked_vram(load_preferences(home).vram if arguments.vram is None else arguments.vram)
+
+
+def model_from(arguments: argparse.Namespace, home: Home) -> str:
+    if not (arguments.files or arguments.fp8) and (enhancer := enhancers.known(arguments.model)):
+        return enhancer.name
+    return library.choose(arguments.model, arguments.files, fp8=arguments.fp8, folders=collection.folders(home)).name
+
+
 def options_from(arguments: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
 
 
-def request_from(arguments: argparse.Namespace) -> Request:
+def request_from(arguments: argparse.Namespace, home: Home) -> Request:
     typed = {field.name: getattr(arguments, field.name) for field in fields(Request) if field.name != "options"}
     paths = {name: typed[name] and str(typed_path(typed[name])) for name in ("image", "track")}
-    typed |= paths | {"lyrics": _lyrics_from(arguments)}
+    typed |= paths | {"model": model_from(arguments, home), "lyrics": _lyrics_from(arguments)}
     return Request(**typed, options=options_from(arguments))
 
 

@@ -20,11 +20,13 @@ from wgpui_models.request import Request
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     size = parser.add_argument_group("what to tune", "A catalog model that is not downloaded gets random weights.")
-    size.add_argument("--model", default=STARTER.name, help="a name from `models`, a diffusers folder or a hub id")
+    size.add_argument("--model", default=STARTER.name, help="a name from `models`, a folder, a single file or a hub id")
     for name in ("--width", "--height", "--frames"):
         size.add_argument(name, type=int, help="default: the model's")
     size.add_argument("--seconds", type=float, help="the length of audio; for a video, in place of --frames")
     options.add_option_arguments(parser)
+    options.add_file_arguments(parser)
+    options.add_memory_arguments(parser)
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--force", action="store_true", help="also tune again what is tuned already")
     action.add_argument("--list", action="store_true", help="tune nothing, and list the stored results")
@@ -44,9 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _tune(store: JobStore, arguments: argparse.Namespace) -> None:
-    size = {name: getattr(arguments, name) for name in ("width", "height", "frames", "seconds")}
-    request = Request(arguments.model, **size, options=options.options_from(arguments))
-    planned = requests.plan_probes(request)
+    size = {name: getattr(arguments, name) for name in ("width", "height", "frames", "seconds", "loras", "preset")}
+    request = Request(options.model_from(arguments, store.home), **size, options=options.options_from(arguments))
+    planned = requests.plan_probes(request, options.vram_from(arguments, store.home))
     ensure_downloaded(store, planned.spec, arguments.yes)
     rows = [("Model", planned.spec.title), ("Size", planned.shape), *(("Note", note) for note in planned.notes)]
     say(table(rows, indent="") + "\n")

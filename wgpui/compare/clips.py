@@ -49,6 +49,7 @@ def generate_in_turn(probes: ClipProbes, switches: Mapping[str, Switch], rounds:
         def progress(stage: str, done: int, total: int, label: str = label) -> None:
             context.progress(stage, done, total, label)
 
+        probes.loaded.prompts.clear()  # or only the first run would read the prompt
         with switches[name]():
             clip = generation.generate(probes.loaded, request, progress=progress, cancelled=context.cancelled, **inputs)
         side = runs.setdefault(name, Runs(clip))

@@ -28,6 +28,7 @@ def plan(
     right: str = DEFAULT_RIGHT,
     quick: bool = False,
     rounds: int = DEFAULT_ROUNDS,
+    vram: float | None = None,
 ) -> Comparison:
     left, right = side_name(left), side_name(right)
     if left == right:
@@ -39,8 +40,8 @@ def plan(
             raise Refusal("torch.compile is not offered for a prompt enhancer. Compare with stock.")
         quick = True
     if quick:
-        return Comparison(plan_probes(request), left, right, True, 0)
-    return Comparison(generation.plan(request), left, right, False, rounds)
+        return Comparison(plan_probes(request, vram), left, right, True, 0)
+    return Comparison(generation.plan(request, vram), left, right, False, rounds)
 
 
 def submit(store: JobStore, planned: Comparison) -> Job:

@@ -45,5 +45,11 @@ def side_name(typed: str) -> str:
     return name
 
 
+def roomiest_family(*names: str) -> str:
+    """The one to plan the memory for. Both sides share a plan, and stock code cannot split its work."""
+    families = [side_named(name).family for name in names]
+    return next((family for family in ("stock", "native") if family in families), "auto")
+
+
 def uses_triton(name: str) -> bool:
     return side_named(name).family not in ("native", "stock")

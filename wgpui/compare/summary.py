@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from wgpui import units
+from wgpui import generation, units
 from wgpui.compare.sides import POSITIONS, uses_triton
 from wgpui.jobs import Job
 from wgpui.panel import figures
@@ -84,6 +84,7 @@ class CompareSummary:
             return " · ".join(parts)
         sampling = [figures.counted(request["steps"], "step"), f"seed {request['seed']}"]
         parts += [OPTIONS[name].choices[value].title.lower() for name, value in request.get("options", {}).items()]
+        parts += [generation.lora_text(request["loras"])] if request.get("loras") else []
         return " · ".join([*parts, *(["quick mode"] if self.quick else sampling)])
 
     @property

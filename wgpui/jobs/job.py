@@ -11,6 +11,7 @@ from wgpui.settings import Policy
 STAGE_TITLES = {
     "start": "Starting",
     "download": "Downloading",
+    "plan": "Planning the memory",
     "load": "Loading the model",
     "text": "Reading the prompt",
     "image": "Encoding the start image",
@@ -47,6 +48,7 @@ class Progress:
     detail: str = ""
     ends_at: float | None = None  # when this stage should end, in seconds since the epoch
     compiling: str | None = None
+    plan: str = ""  # how the job is fitted into the GPU's memory
     draft: str = ""  # what the enhancer has written so far
 
     def __str__(self) -> str:

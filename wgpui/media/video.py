@@ -1,8 +1,10 @@
 """MP4 files that play in any browser and on any phone, and carry the settings that made them."""
 
 import io
+import itertools
+import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,16 +28,18 @@ BITS_PER_CHANNEL = 96_000
 
 def write_video(
     path: Path,
-    frames: np.ndarray,
+    frames: Iterable[np.ndarray],
     fps: float,
     settings: dict[str, Any] | None = None,
     progress: Callable[[int, int], None] | None = None,
     sound: Sound | None = None,
 ) -> None:
-    """Writes uint8 sRGB frames [T, H, W, 3]. The file appears only after everything has been read back from it."""
-    count, height, width, _ = frames.shape
-    if count == 0 or width % 2 or height % 2:
-        raise GenerationFailed(f"H.264 needs at least one frame and even sides, not {count} of {width}×{height}.")
+    """Writes uint8 sRGB frames [H, W, 3] as they come. The file appears only after all has been read back from it."""
+    total, coming = operator.length_hint(frames), iter(frames)
+    first = next(coming, None)
+    height, width = (0, 0) if first is None else first.shape[:2]
+    if first is None or width % 2 or height % 2:
+        raise GenerationFailed(f"H.264 needs at least one frame and even sides, not {total} of {width}×{height}.")
     rate = Fraction(fps).limit_denominator(1001)
     sound = sound and _with_headroom(sound)
     with replacing(path) as partial:
@@ -48,7 +52,7 @@ def write_video(
             codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
             codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
             packets = deque(_encode_sound(container, sound) if sound else ())
-            for index, pixels in enumerate(frames):
+            for index, pixels in enumerate(itertools.chain([first], coming)):
                 # Left to itself FFmpeg converts with the BT.601 matrix, whatever the stream's tags say.
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24").reformat(
                     format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
@@ -57,8 +61,9 @@ def write_video(
                 container.mux(stream.encode(frame))
                 while packets and packets[0].pts * packets[0].time_base <= index / rate:
                     container.mux(packets.popleft())
+                count = index + 1
                 if progress:
-                    progress(index + 1, count)
+                    progress(count, total)
             container.mux([*stream.encode(), *packets])
         with av.open(str(partial)) as written:
             written.streams.video[0].thread_type = "AUTO"

@@ -25,7 +25,7 @@ class ClipProbes(Probes):
 
     @property
     def placement(self) -> str:
-        return str(self.loaded.placement)
+        return str(self.loaded.plan)
 
     def shortened(self) -> Probes:
         short = ClipProbes(self.context, self.loaded, self.request, short=True)

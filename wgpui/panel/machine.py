@@ -1,7 +1,6 @@
 """The machine that a job runs on, as its result stores it. For the worker: this touches the GPU."""
 
 import functools
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -24,4 +23,5 @@ def describe_machine() -> dict[str, Any]:
         limits = measured_limits()._asdict()
     except torch.OutOfMemoryError:
         limits = None
-    return {**asdict(WorkerStatus.probe()), "limits": limits}
+    status = WorkerStatus.probe()
+    return {"device": status.device, "families": status.families, "limits": limits}

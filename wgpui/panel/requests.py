@@ -10,6 +10,7 @@ from wgpui.jobs import Job, JobStore
 from wgpui.panel import figures
 from wgpui.settings import Policy, load_policy
 from wgpui_models.catalog import CATALOG, SYNTHETIC
+from wgpui_models.catalog.files import split
 from wgpui_models.enhancer.catalog import ENHANCERS, Enhancer
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request, settle
@@ -37,22 +38,24 @@ class TokenPlan:
         return figures.clip_size(asdict(self.request))
 
 
-def plan_probes(request: Request) -> Plan | TokenPlan:
-    """For a model's two main calls on seeded inputs. Only the model, its options and the size count."""
+def plan_probes(request: Request, vram: float | None = None) -> Plan | TokenPlan:
+    """For a model's two main calls on seeded inputs. Only the model, its options and LoRAs, and the size count."""
     spec, notes = any_model.resolve(request.model), []
-    if spec.name in CATALOG | ENHANCERS and not any_model.is_downloaded(spec):
+    base, files, _ = split(spec.name)
+    if base in CATALOG | ENHANCERS and not files and not any_model.is_downloaded(spec):
         notes.append(f"{spec.title} is not downloaded, so random weights of its shape stand in. They run as fast.")
         spec = any_model.resolve(SYNTHETIC + spec.name)
     if isinstance(spec, Enhancer):
-        if any((request.width, request.height, request.frames, request.seconds, request.options)):
-            raise Refusal(f"{spec.title} is a prompt enhancer, and takes no size and no options.")
-        return TokenPlan(spec, TokenRequest(spec.name), notes)
+        if any((request.width, request.height, request.frames, request.seconds, request.options, request.loras)):
+            raise Refusal(f"{spec.title} is a prompt enhancer, and takes no size, options or LoRAs.")
+        return TokenPlan(spec, TokenRequest(spec.name), notes, vram)
     size = Request(spec.name, width=request.width, height=request.height, frames=request.frames, seed=0)
     # Without the rules and notes on prompts, start images and pictures, none of which are used.
     rules = replace(spec, words={}, synthetic=False, start_image="optional")
     rules = replace(rules, audio=spec.audio and replace(spec.audio, trained_from=0))
-    settled = settle(replace(size, seconds=request.seconds, options=request.options, prompt="unused"), spec=rules)
-    return Plan(spec, replace(settled.request, prompt="", negative_prompt=""), notes + settled.notes)
+    size = replace(size, seconds=request.seconds, options=request.options, loras=request.loras, preset=request.preset)
+    settled = settle(replace(size, prompt="unused"), spec=rules)
+    return Plan(spec, replace(settled.request, prompt="", negative_prompt=""), notes + settled.notes, vram)
 
 
 def tuned_policy(store: JobStore) -> Policy:

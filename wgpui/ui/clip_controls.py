@@ -7,6 +7,7 @@ import gradio as gr
 
 from wgpui import any_model
 from wgpui.ui.services import QUIET
+from wgpui_models import presets
 from wgpui_models.catalog import OPTIONS, ModelSpec, resolve
 from wgpui_models.errors import Refusal
 
@@ -17,8 +18,8 @@ SETTINGS_TITLE = "More settings"  # for video and audio alike: Gradio misses a n
 class ClipControls:
     """Lay out the options and the boxes, then call `follow_model`."""
 
-    def __init__(self, model: gr.Textbox) -> None:
-        self.model = model
+    def __init__(self, model: gr.Textbox, preset: gr.Textbox) -> None:
+        self.model, self.preset = model, preset
         self.radios: dict[str, gr.Radio] = {}
         self.boxes: dict[str, gr.Textbox] = {}
 
@@ -50,19 +51,19 @@ class ClipControls:
             )
 
     def follow_model(self) -> None:
-        def adapt(model: str, *chosen: str) -> Any:
+        def adapt(model: str, preset: str, *chosen: str) -> Any:
             try:
                 spec = any_model.resolve(model)
             except Refusal:  # the model's card names the cause
                 return gr.skip()
             if not isinstance(spec, ModelSpec):
                 return [gr.update(visible=False) for _ in self.fields]
-            spec = spec.under(dict(zip(self.radios, chosen, strict=True)))
+            spec = presets.under(spec, preset).under(dict(zip(self.radios, chosen, strict=True)))
             return [gr.update(visible=spec.offers(name)) for name in self.radios] + [
                 gr.update(placeholder=_default(spec, name), visible=_has_box(spec, name)) for name in self.boxes
             ]
 
-        inputs: list[Any] = [self.model, *self.radios.values()]
+        inputs: list[Any] = [self.model, self.preset, *self.radios.values()]
         changes = [field.change for field in inputs]
         gr.on(changes, adapt, inputs, list(self.fields.values()), trigger_mode="always_last", **QUIET)
 

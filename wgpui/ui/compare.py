@@ -7,13 +7,16 @@ from markupsafe import Markup
 
 from wgpui import any_model
 from wgpui.compare import request as comparison
-from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, all_sides, side_named, uses_triton
+from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, all_sides, roomiest_family, side_named, uses_triton
 from wgpui.generation import Plan
 from wgpui.panel import figures
-from wgpui.ui import compare_result, markup, model_picker
+from wgpui.settings import load_preferences
+from wgpui.ui import compare_result, markup
 from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui.clip_controls import SETTINGS_TITLE, ClipControls
+from wgpui.ui.fit_line import FitLine
 from wgpui.ui.generate import EXAMPLE_PROMPTS
+from wgpui.ui.model_picker import ModelPicker
 from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui.worker.status import read_status
@@ -33,10 +36,10 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     form: dict[str, Any] = {}
     with gr.Row(elem_classes="panel-columns", elem_id="compare-form"):
         with gr.Column(min_width=340):
-            form["model"] = model_picker.build(services, with_enhancers=True).name
+            picker = ModelPicker(services, with_enhancers=True)
             form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", max_lines=6)
             form["image"] = gr.File(label="Start image", height=120, visible=False)
-            controls, music = ClipControls(form["model"]), MusicControls(form["model"])
+            controls, music = ClipControls(picker.name, picker.preset), MusicControls(picker.name)
             controls.add_options()
             with gr.Accordion(SETTINGS_TITLE, open=False):
                 with gr.Row():
@@ -58,18 +61,25 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
                     form[position].change(_explain, form[position], form[position], **QUIET)
             form["mode"] = gr.Radio(MODES, value="full", label="Mode", show_label=False)
             preview = widgets.section(elem_id="compare-plan")
+            fit = FitLine(services, "compare")
             start = gr.Button("Compare", variant="primary", size="lg", elem_id="compare")
             ended = widgets.job_watch(services, "compare", ["compare"])
     compare_result.build(services, tab, ended)
     controls.follow_model()
-    form |= controls.fields | music.fields
+    form |= picker.fields | controls.fields | music.fields
     inputs, restored = list(form.values()), gr.State(False)
 
     def plan(values: tuple[Any, ...]) -> comparison.Comparison:
         typed = dict(zip(form, values, strict=True))
-        chosen = controls.read(typed["model"], typed) | music.read(typed["model"], typed)
-        request = Request(typed["model"], typed["prompt"], image=typed["image"], **chosen)
-        return comparison.plan(request, typed["left"], typed["right"], typed["mode"] == "quick", typed["rounds"])
+        chosen = picker.read(typed)
+        chosen |= controls.read(chosen["model"], typed) | music.read(chosen["model"], typed)
+        request = Request(prompt=typed["prompt"], image=typed["image"], **chosen)
+        quick, vram = typed["mode"] == "quick", load_preferences(services.home).vram
+        return comparison.plan(request, typed["left"], typed["right"], quick, typed["rounds"], vram)
+
+    def plan_to_fit(*values: Any) -> tuple[object, str]:
+        planned = plan(values)
+        return planned.clip, roomiest_family(planned.left, planned.right)
 
     def show_plan(*values: Any) -> Markup:
         try:
@@ -81,17 +91,21 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         with markup.refusals_shown():
             planned = plan(values)
             any_model.require_downloaded(planned.clip.spec)
+            fit.require(*plan_to_fit(*values))
             comparison.submit(services.store, planned)
 
-    def restore_last_request(done: bool) -> tuple[Any, ...]:
+    def restore_last_request(done: bool) -> dict[Any, Any]:
         for job in [] if done else services.store.recent("compare", "generate", limit=1):
-            return job.request["request"]["model"], job.request["request"]["prompt"] or gr.skip(), True
-        return gr.skip(), gr.skip(), True
+            request = job.request["request"]
+            return picker.restored(request) | {form["prompt"]: request["prompt"] or gr.skip(), restored: True}
+        return {restored: True}
 
-    form["model"].change(_adapt_to_model, [form["model"], form["prompt"]], [form["prompt"], form["image"]], **QUIET)
+    picker.name.change(_adapt_to_model, [picker.name, form["prompt"]], [form["prompt"], form["image"]], **QUIET)
     gr.on([tab.select, *(field.change for field in inputs)], show_plan, inputs, preview, **widgets.LATEST)
     start.click(submit, inputs, None, **ACTION)
-    tab.select(restore_last_request, restored, [form["model"], form["prompt"], restored], **QUIET)
+    fit.follow([tab.select, *(field.change for field in inputs)], inputs, plan_to_fit)
+    outputs = [*picker.fields.values(), form["prompt"], restored]
+    tab.select(restore_last_request, restored, outputs, **QUIET).then(**picker.refresh)
 
 
 def _explain(side: str) -> dict[str, Any]:

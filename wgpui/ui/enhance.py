@@ -40,6 +40,7 @@ class Session:
     takes: dict[str, list[Take]] = field(default_factory=dict)
     running: int | None = None  # a job
     awaiting_download: str | None = None  # a field
+    choosing: bool = False  # the picker is open
 
     def source(self, name: str, text: str) -> str:
         """Enhancing an untouched rewrite again is another take on the same idea."""
@@ -79,12 +80,14 @@ class Enhance:
         with gr.Row(elem_classes="enhance-row", elem_id=f"enhance-{name}"):
             start = gr.Button(label, **small | {"min_width": 110})
             cancel, undo = (gr.Button(text, visible=False, **small) for text in ("Cancel", "Undo"))
+            if not self.rows:
+                self.toggle = gr.Button(_with(catalog.DEFAULT.title), **small, elem_id="choose-enhancer")
             status = gr.HTML(apply_default_css=False, scale=1, min_width=160)
         self.rows[name] = _Row(box, start, cancel, undo, status)
 
     def add_picker(self) -> None:
         choices = [(f"{row.title} ({units.file_size(row.size_bytes)})", row.name) for row in catalog.ENHANCERS.values()]
-        with gr.Accordion("Prompt enhancer", open=False, elem_id="enhancer") as self.picker:
+        with gr.Group(visible=False, elem_id="enhancer") as self.picker:
             self.chosen = gr.Dropdown(
                 choices,
                 label="Language model",
@@ -95,7 +98,7 @@ class Enhance:
             self.download = gr.Button(visible=False, variant="primary")
 
     def wire(self, app: gr.Blocks, inputs: Sequence[Any], request_from: Callable[[tuple[Any, ...]], Request]) -> None:
-        about = [self.card, self.download]
+        about = [self.toggle, self.card, self.download]
         outputs = [self.picker, *about, *(part for row in self.rows.values() for part in vars(row).values())]
         given = [self.session, self.chosen, *inputs]
 
@@ -117,6 +120,7 @@ class Enhance:
             row.start.click(partial(enhance, name), given, outputs, **STREAMING)
             row.cancel.click(self._cancel, self.session, None, **QUIET)
             row.undo.click(partial(self._undo, name), self.session, outputs, **QUIET)
+        self.toggle.click(self._picker, self.session, outputs, **QUIET)
         self.download.click(download, given, outputs, **STREAMING)
         self.chosen.change(self._about, self.chosen, about, trigger_mode="always_last", **QUIET)
         self.chosen.input(self._remember, self.chosen, None, **ACTION)
@@ -129,12 +133,12 @@ class Enhance:
         planned = enhancing.plan(chosen or "", replace(request, **{name: session.source(name, before)}), name)
         if not catalog.is_downloaded(planned.enhancer):
             session.awaiting_download = name
-            hint = _line("This needs a language model. Choose one under “Prompt enhancer”, and download it.")
-            yield {self.picker: gr.update(open=True), row.status: hint} | self._about(chosen)
+            hint = _line("This needs a language model. Download one first.")
+            yield self._picker(session, True) | self._about(chosen) | {row.status: hint}
             return
         store = self.services.store
         job = enhancing.submit(store, planned, vram=load_preferences(store.home).vram)
-        job = yield from self._follow(name, session, job, {self.picker: gr.update(open=False)})
+        job = yield from self._follow(name, session, job, self._picker(session, False))
         if job.state is not State.DONE:
             yield self._idle(name, session, self._ending(job), value=before)
             return
@@ -169,6 +173,10 @@ class Enhance:
             row.status: status,
         }
 
+    def _picker(self, session: Session, shown: bool | None = None) -> Changes:
+        session.choosing = not session.choosing if shown is None else shown
+        return {self.picker: gr.update(visible=session.choosing)}
+
     def _ending(self, job: Job) -> Markup:
         return _line("Cancelled.") if job.state is State.CANCELLED else markup.job_status(self.services.store, job)
 
@@ -186,8 +194,10 @@ class Enhance:
         try:
             spec = catalog.resolve(chosen or "")
         except Refusal as refusal:
-            return {self.card: markup.notice(refusal, "error"), self.download: gr.update(visible=False)}
-        return {self.card: model_picker.model_card(spec), self.download: model_picker.download_offer(spec)}
+            card, offer, title = markup.notice(refusal, "error"), gr.update(visible=False), "a language model"
+        else:
+            card, offer, title = model_picker.model_card(spec), model_picker.download_offer(spec), spec.title
+        return {self.card: card, self.download: offer, self.toggle: _with(title)}
 
     def _remember(self, chosen: str | None) -> None:
         with markup.refusals_shown():
@@ -206,7 +216,11 @@ class Enhance:
                     self.rows["prompt"].undo: gr.update(visible=True),
                     self.rows["prompt"].status: _credit(take),
                 }
-        return changes
+        return changes | self._about(changes[self.chosen])
+
+
+def _with(title: str) -> str:
+    return f"with {title} ▾"
 
 
 def _line(text: str) -> Markup:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,22 @@ from markupsafe import Markup
 
 from wgpui import any_model, generation
 from wgpui.media.images import read_image
-from wgpui.settings import load_policy
-from wgpui.ui import generate_result, markup, model_picker
+from wgpui.settings import load_policy, load_preferences, save_preferences
+from wgpui.ui import generate_result, markup
 from wgpui.ui.clip_controls import SETTINGS_TITLE, ClipControls
 from wgpui.ui.enhance import Enhance, Session
+from wgpui.ui.fit_line import FitLine, vram_changed
+from wgpui.ui.model_picker import ModelPicker
 from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.catalog import CATALOG, STARTER, resolve
 from wgpui_models.errors import Refusal
+from wgpui_models.plan import checked_vram
 from wgpui_models.request import RANDOM_SEED, Request
 
 EXAMPLE_PROMPTS = {spec.defaults.example_prompt for spec in CATALOG.values()}
 NEGATIVE_PROMPTS = {spec.defaults.negative_prompt for spec in CATALOG.values()}
+WORDS = ("prompt", "negative_prompt", "lyrics", "seed")  # fields that have no say in the memory
 THUMBNAIL_SIZE = (480, 480)
 # On a small screen the Generate button and the job that it starts are not in sight together.
 SCROLL_TO_JOB = """() => {
@@ -35,12 +40,12 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     form: dict[str, Any] = {}
     with gr.Row(elem_id="generate-page"):
         with gr.Column(scale=1, min_width=320):
-            picker = model_picker.build(services)
-            form["model"] = picker.name
-            controls = ClipControls(picker.name)
+            picker = ModelPicker(services)
+            controls = ClipControls(picker.name, picker.preset)
             form["prompt"] = gr.Textbox(STARTER.defaults.example_prompt, label="Prompt", lines=2, max_lines=10)
             enhance = Enhance(services)
             enhance.add_buttons("prompt", form["prompt"], "Enhance")
+            enhance.add_picker()
             with gr.Row(visible=False, equal_height=True) as image_row:
                 # A file, not gr.Image, which would convert the picture itself and refuse some that we can read.
                 form["image"] = gr.File(label="Start image", height=160, min_width=200, elem_id="start-image")
@@ -54,26 +59,44 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
                 form["negative_prompt"] = gr.Textbox(
                     "", label="Negative prompt", placeholder="What to avoid", max_lines=8
                 )
-            enhance.add_picker()
+                form["vram"] = gr.Textbox(
+                    "",
+                    label="VRAM budget (GB)",
+                    info="The most that a job may take. It is remembered, and Tune and Compare follow it.",
+                    placeholder="whatever is free",
+                    max_lines=1,
+                )
             preview = gr.HTML(apply_default_css=False, elem_id="plan")
+            fit = FitLine(services, "generate")
             start = gr.Button("Generate", variant="primary", size="lg", elem_id="generate")
         with gr.Column(scale=1, min_width=320, elem_id="result"):
             last_finished = generate_result.build(services, app)
     controls.follow_model()
-    form |= controls.fields | music.fields
+    form |= picker.fields | controls.fields | music.fields
     inputs = list(form.values())
 
     def request_from(values: tuple[Any, ...]) -> Request:
         typed = dict(zip(form, values, strict=True))
-        model = typed["model"]
+        chosen = picker.read(typed)
+        model = chosen["model"]
         negative_prompt = typed["negative_prompt"] if resolve(model).takes("negative_prompt") else None
-        chosen = controls.read(model, typed) | music.read(model, typed)
-        return Request(model, typed["prompt"], negative_prompt, typed["image"], **chosen)
+        chosen |= controls.read(model, typed) | music.read(model, typed)
+        return Request(prompt=typed["prompt"], negative_prompt=negative_prompt, image=typed["image"], **chosen)
+
+    def plan(request: Request, values: tuple[Any, ...]) -> generation.Plan:
+        return generation.plan(request, checked_vram(values[list(form).index("vram")]))
+
+    def plan_to_fit(*values: Any) -> tuple[generation.Plan, str]:
+        return plan(replace(request_from(values), prompt="unused"), values), load_policy(services.home).family
+
+    def remember_vram(typed: str) -> None:
+        with suppress(Refusal):  # the plan names the cause
+            save_preferences(services.home, vram=checked_vram(typed))
 
     def show_plan(*values: Any) -> Markup:
         try:
             request = request_from(values)
-            planned, policy = generation.plan(request), load_policy(services.home)
+            planned, policy = plan(request, values), load_policy(services.home)
         except Refusal as refusal:
             return markup.notice(refusal, "warning")
         used = planned.request
@@ -85,8 +108,9 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
 
     def submit(session: Session, *values: Any) -> None:
         with markup.refusals_shown():
-            planned = generation.plan(request_from(values))
+            planned = plan(request_from(values), values)
             any_model.require_downloaded(planned.spec)
+            fit.require(planned, load_policy(services.home).family)
             generation.submit(services.store, replace(planned, enhanced=session.origins(planned.request)))
 
     def adapt_to_model(model: str, prompt: str, negative_prompt: str) -> dict[Any, Any]:
@@ -106,21 +130,28 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
         changes[form["negative_prompt"]] = gr.update(visible=spec.takes("negative_prompt"), **negative)
         return changes
 
-    def restore_last_request() -> tuple[Any, Any]:
+    def restore_last_request() -> dict[Any, Any]:
+        changes: dict[Any, Any] = {form["vram"]: ""}
+        with suppress(Refusal):
+            changes[form["vram"]] = f"{vram:g}" if (vram := load_preferences(services.home).vram) else ""
         for job in services.store.recent("generate", limit=1):
-            return job.request["request"]["model"], job.request["request"]["prompt"]
-        return gr.skip(), gr.skip()
+            changes |= picker.restored(job.request["request"]) | {form["prompt"]: job.request["request"]["prompt"]}
+        return changes
 
-    texts = [form["model"], form["prompt"], form["negative_prompt"]]
-    form["model"].change(adapt_to_model, texts, [image_row, form["image"], *texts[1:]], **QUIET)
+    texts = [picker.name, form["prompt"], form["negative_prompt"]]
+    picker.name.change(adapt_to_model, texts, [image_row, form["image"], *texts[1:]], **QUIET)
     form["image"].change(show_thumbnail, form["image"], thumbnail, **QUIET)
     changes = [app.load, tab.select, *(field.change for field in inputs)]
     gr.on(changes, show_plan, inputs, preview, trigger_mode="always_last", **QUIET)
     submitted = gr.on([start.click, form["prompt"].submit], submit, [enhance.session, *inputs], None, **ACTION)
     submitted.success(None, js=SCROLL_TO_JOB)
     enhance.wire(app, inputs, request_from)
-    last_finished.change(**picker.refresh)
-    app.load(restore_last_request, None, [form["model"], form["prompt"]], **QUIET)
+    sizes = [field.change for name, field in form.items() if name not in WORDS]
+    fit.follow([tab.select, vram_changed(services).change, *sizes], inputs, plan_to_fit)
+    gr.on([form["vram"].blur, form["vram"].submit], remember_vram, form["vram"], None, **QUIET)
+    gr.on([last_finished.change, tab.select], **picker.refresh)
+    restored = [*picker.fields.values(), form["prompt"], form["vram"]]
+    app.load(restore_last_request, None, restored, **QUIET).then(**picker.refresh)
 
 
 def show_thumbnail(path: str | None) -> dict[str, Any]:

@@ -103,8 +103,9 @@ def current_view(store: JobStore) -> View:
 def _progress(store: JobStore, active: list[Job]) -> Markup:
     job, waiting = active[0], len(active) - 1
     subject = job.request["request"]["prompt"] if job.kind == "generate" else job.request["model"]
-    return markup.job_status(store, job) + Markup('<p class="job-subject">{}{}</p>').format(
-        f"{waiting} more in the queue · " if waiting else "", subject
+    plan = Markup('<p class="muted">VRAM: {}</p>').format(job.progress.plan) if job.progress.plan else ""
+    return markup.job_status(store, job) + Markup('<p class="job-subject">{}{}</p>{}').format(
+        f"{waiting} more in the queue · " if waiting else "", subject, plan
     )
 
 

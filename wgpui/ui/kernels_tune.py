@@ -10,9 +10,12 @@ from wgpui import any_model
 from wgpui.generation import Plan
 from wgpui.panel import exports, figures, history, html, requests
 from wgpui.panel.tune_summary import TIMING_TITLES, TuneSummary
-from wgpui.ui import kernels_stored, markup, model_picker, plots
+from wgpui.settings import load_preferences
+from wgpui.ui import kernels_stored, markup, plots
 from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui.clip_controls import ClipControls
+from wgpui.ui.fit_line import FitLine
+from wgpui.ui.model_picker import ModelPicker
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
@@ -36,23 +39,26 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
 def _form(services: Services, tab: gr.Tab) -> None:
     with gr.Row(elem_classes="panel-columns", elem_id="tune-form"):
         with gr.Column(min_width=340):
-            picker = model_picker.build(services, with_enhancers=True)
+            picker = ModelPicker(services, with_enhancers=True)
         with gr.Column(min_width=340):
-            controls = ClipControls(picker.name)
+            controls = ClipControls(picker.name, picker.preset)
             with gr.Row():
                 controls.add_numbers(SIZE)
             controls.add_options()
             preview = widgets.section(elem_id="tune-plan")
+            fit = FitLine(services, "tune")
             with gr.Row(elem_classes="watch-row"):
                 start = gr.Button("Tune", variant="primary", size="lg", elem_id="tune")
                 force = gr.Checkbox(label="Redo what is tuned already", container=False, scale=0, min_width=210)
     controls.follow_model()
-    inputs, restored = [picker.name, *controls.fields.values()], gr.State(False)
+    form = picker.fields | controls.fields
+    inputs, restored = list(form.values()), gr.State(False)
 
-    def plan(model: str, *values: str) -> Plan | requests.TokenPlan:
-        return requests.plan_probes(
-            Request(model, **controls.read(model, dict(zip(controls.fields, values, strict=True))))
-        )
+    def plan(*values: Any) -> Plan | requests.TokenPlan:
+        typed = dict(zip(form, values, strict=True))
+        chosen = picker.read(typed)
+        request = Request(**chosen, **controls.read(chosen["model"], typed))
+        return requests.plan_probes(request, load_preferences(services.home).vram)
 
     def show_plan(*values: str) -> Markup:
         try:
@@ -65,15 +71,18 @@ def _form(services: Services, tab: gr.Tab) -> None:
         with markup.refusals_shown():
             planned = plan(*values)
             any_model.require_downloaded(planned.spec)
+            fit.require(planned, "auto")
             requests.submit_tune(services.store, planned, again)
 
-    def restore_last_model(done: bool) -> tuple[Any, bool]:
+    def restore_last_model(done: bool) -> dict[Any, Any]:
         jobs = [] if done else services.store.recent("tune", limit=1) or services.store.recent("generate", limit=1)
-        return jobs[0].request["request"]["model"] if jobs else gr.skip(), True
+        return {restored: True} | (picker.restored(jobs[0].request["request"]) if jobs else {})
 
-    gr.on([field.change for field in inputs], show_plan, inputs, preview, **widgets.LATEST)
+    changes = [field.change for field in inputs]
+    gr.on(changes, show_plan, inputs, preview, **widgets.LATEST)
+    fit.follow([tab.select, *changes], inputs, lambda *values: (plan(*values), "auto"))
     start.click(submit, [force, *inputs], None, **ACTION)
-    tab.select(restore_last_model, restored, [picker.name, restored], **QUIET)
+    tab.select(restore_last_model, restored, [*picker.fields.values(), restored], **QUIET).then(**picker.refresh)
 
 
 def _result(services: Services, tab: gr.Tab, ended: gr.Number) -> None:

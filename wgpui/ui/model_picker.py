@@ -1,29 +1,29 @@
 """Choosing a model: the list, a folder or hub id, what the model is, and its download."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gradio as gr
 from jinja2.utils import urlize
 from markupsafe import Markup
 
-from wgpui import any_model, units
+from wgpui import any_model, collection, units
 from wgpui.any_model import AnyModel
 from wgpui.ui import markup
+from wgpui.ui.kernels_widgets import LATEST
+from wgpui.ui.own_files import OwnFiles, takes_files, takes_fp8
 from wgpui.ui.services import ACTION, QUIET, Services
+from wgpui_models import library
 from wgpui_models.catalog import CATALOG, STARTER, STARTERS, SYNTHETIC, ModelSpec, resolve
-from wgpui_models.enhancer.catalog import ENHANCERS
+from wgpui_models.catalog.files import split
+from wgpui_models.enhancer.catalog import ENHANCERS, known
 from wgpui_models.errors import Refusal
 from wgpui_models.hub import how_to_gain_access
+from wgpui_models.library import Found
 
 OTHER = "(other)"
 REAL_MODELS = [spec for spec in CATALOG.values() if spec not in STARTERS]
-CHOICES = [
-    *((spec.title, spec.name) for spec in (*STARTERS, *REAL_MODELS)),
-    ("A folder or a hub id…", OTHER),
-    *((resolve(SYNTHETIC + spec.name).title, SYNTHETIC + spec.name) for spec in REAL_MODELS),
-]
-ENHANCER_CHOICES = [(f"Prompt enhancer: {row.title}", row.name) for row in ENHANCERS.values()]
 PICK_ON_CLICK = """
 element.addEventListener("click", (event) => {
     const button = event.target.closest("[data-model]");
@@ -32,59 +32,118 @@ element.addEventListener("click", (event) => {
 """
 
 
-@dataclass(frozen=True)
 class ModelPicker:
-    name: gr.Textbox  # hidden: what `resolve` takes. Set it to choose a model; listen to its `change` to follow.
-    refresh: dict[str, Any]  # the arguments of an event that draws the card again, as after a download
+    """`fields` go to `read`. `name` and `preset` are hidden, and follow them: listen to their `change`."""
 
+    def __init__(self, services: Services, with_enhancers: bool = False) -> None:
+        self.services, self.with_enhancers = services, with_enhancers
+        self.base, self.name = (gr.Textbox(STARTER.name, visible="hidden") for _ in range(2))
+        self.preset = gr.Textbox("", visible="hidden")
+        with gr.Group():
+            self.listed = gr.Dropdown(self._choices([]), value=STARTER.name, label="Model", filterable=False)
+            self.typed = gr.Textbox(
+                label="Folder or hub id",
+                info="A diffusers folder, a safetensors or GGUF file, or a Hugging Face id. Press Enter.",
+                placeholder="Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+                max_lines=1,
+                visible=False,
+            )
+            self.card = gr.HTML(model_card(STARTER), js_on_load=PICK_ON_CLICK, apply_default_css=False)
+        self.download = gr.Button(visible=False)
+        self.own = OwnFiles()
+        self.fields: dict[str, Any] = {"model": self.base, **self.own.fields}
+        self._wire()
 
-def build(services: Services, with_enhancers: bool = False) -> ModelPicker:
-    choices = [*CHOICES[: len(CATALOG)], *(ENHANCER_CHOICES if with_enhancers else ()), *CHOICES[len(CATALOG) :]]
-    find = any_model.resolve if with_enhancers else resolve
-    name = gr.Textbox(STARTER.name, visible="hidden")
-    with gr.Group():
-        listed = gr.Dropdown(choices, value=STARTER.name, label="Model", filterable=False)
-        typed = gr.Textbox(
-            label="Folder or hub id",
-            info="A diffusers pipeline folder, which holds model_index.json, or a Hugging Face id. Press Enter.",
-            placeholder="Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
-            max_lines=1,
-            visible=False,
-        )
-        card = gr.HTML(model_card(STARTER), js_on_load=PICK_ON_CLICK, apply_default_css=False)
-    download = gr.Button(visible=False)
+    def _wire(self) -> None:
+        files, chosen = self.own.fields["files"], [self.base, self.own.fields["files"], self.own.fields["fp8"]]
 
-    def choose_from_card(event: gr.EventData) -> str:
-        return event.model
+        def choose_from_card(event: gr.EventData) -> str:
+            return event.model
 
-    def show(chosen: str) -> tuple[Any, ...]:
-        is_listed = chosen != OTHER and any(chosen == value for _, value in choices)
-        fields = (chosen, gr.update(visible=False)) if is_listed else (OTHER, gr.update(value=chosen, visible=True))
+        def start_download(*values: Any) -> None:
+            with markup.refusals_shown():
+                any_model.submit_download(self.services.store, self._spec(*values))
+
+        def preset(name: str, *values: Any) -> str:
+            with suppress(Refusal):
+                return self.own.preset_in_force(
+                    any_model.resolve(name), dict(zip(self.own.fields, values, strict=True))
+                )
+            return ""
+
+        shown = [self.name, self.listed, self.typed, self.card, self.download, *self.own.parts]
+        # The arguments of an event that looks at the disk again, as after a download.
+        self.refresh: dict[str, Any] = {"fn": self._show, "inputs": chosen, "outputs": shown, **LATEST}
+        # Not at each keystroke, or a half-typed id would be looked up on the hub. In the browser, so that a click on
+        # Generate straight after typing already carries the new name.
+        choose = f'(listed, typed) => listed === "{OTHER}" ? typed ?? "" : listed'
+        events = [self.listed.input, self.typed.submit, self.typed.blur]
+        gr.on(events, None, [self.listed, self.typed], self.base, js=choose)
+        self.listed.select(None, None, files, js="() => [[]]")
+        self.card.click(choose_from_card, None, self.base, **QUIET)
+        gr.on([field.change for field in chosen], **self.refresh)
+        self.download.click(start_download, chosen, None, **ACTION)
+        inputs = [self.name, *self.own.fields.values()]
+        gr.on([field.change for field in inputs], preset, inputs, self.preset, **LATEST)
+
+    def read(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        """Fields of a `Request`."""
+        spec = self._spec(typed["model"], typed["files"], typed["fp8"])
+        return {"model": spec.name, **self.own.read(spec, typed)}
+
+    def restored(self, request: Mapping[str, Any]) -> dict[Any, Any]:
+        """The values of `fields` for a stored request."""
+        base, files, fp8 = split(request["model"])
+        paths = list(dict.fromkeys(map(str, files.values())))
+        return {self.base: base, self.fields["files"]: paths, self.fields["fp8"]: fp8} | self.own.restored(request)
+
+    def _spec(self, base: str, files: list[str] | None, fp8: bool) -> AnyModel:
+        if self.with_enhancers and (enhancer := known(base)):
+            return enhancer
+        with suppress(Refusal):  # the files may complete it
+            alone = resolve(base)
+            files, fp8 = files if takes_files(alone) else None, fp8 and takes_fp8(alone)
+        return library.choose(base, files or (), fp8=fp8, folders=collection.folders(self.services.home))
+
+    def _choices(self, found: Sequence[Found]) -> list[tuple[str, str]]:
+        models = [one for one in found if one.kind in ("pipeline", "checkpoint", "denoiser") and not one.problem]
+        return [
+            *((spec.title, spec.name) for spec in (*STARTERS, *REAL_MODELS)),
+            *((f"{one.title} · {one.what}", one.name) for one in models if one.name not in CATALOG),
+            *((f"Prompt enhancer: {row.title}", row.name) for row in ENHANCERS.values() if self.with_enhancers),
+            ("A folder or a hub id…", OTHER),
+            *((resolve(SYNTHETIC + spec.name).title, SYNTHETIC + spec.name) for spec in REAL_MODELS),
+        ]
+
+    def _show(self, base: str, files: list[str] | None, fp8: bool) -> dict[Any, Any]:
+        found: list[Found] = []
+        spec: AnyModel | None = None
         try:
-            spec = find(chosen)
+            found = collection.on_disk(self.services.home)
+            spec = self._spec(base, files, fp8)
+            changes = {self.name: spec.name, self.card: model_card(spec), self.download: download_offer(spec)}
         except Refusal as refusal:
-            return *fields, markup.notice(refusal, "error") if chosen else "", gr.update(visible=False)
-        return *fields, model_card(spec), download_offer(spec)
-
-    def start_download(chosen: str) -> None:
-        with markup.refusals_shown():
-            any_model.submit_download(services.store, find(chosen))
-
-    refresh = {"fn": show, "inputs": name, "outputs": [listed, typed, card, download], **QUIET}
-    # Not at each keystroke, or a half-typed id would be looked up on the hub. In the browser, so that a click on
-    # Generate straight after typing already carries the new name.
-    choose = f'(listed, typed) => listed === "{OTHER}" ? typed ?? "" : listed'
-    gr.on([listed.input, typed.submit, typed.blur], None, [listed, typed], name, js=choose)
-    card.click(choose_from_card, None, name, **QUIET)
-    name.change(**refresh)
-    download.click(start_download, name, None, **ACTION)
-    return ModelPicker(name, refresh)
+            changes = {
+                self.card: markup.notice(refusal, "error") if base else "",
+                self.download: gr.update(visible=False),
+            }
+        choices = self._choices(found)
+        is_listed = base != OTHER and any(base == value for _, value in choices)
+        changes[self.listed] = gr.update(choices=choices, value=base if is_listed else OTHER)
+        changes[self.typed] = gr.update(visible=False) if is_listed else gr.update(value=base, visible=True)
+        return changes | (self.own.offered(spec, found) if base else {})
 
 
 def download_offer(spec: AnyModel) -> dict[str, Any]:
     """For the button whose click is the user's consent."""
-    offer = f"Download {units.file_size(spec.size_bytes)} · licence: {spec.licence}"
-    return gr.update(value=offer, visible=not any_model.is_downloaded(spec))
+    if any_model.is_downloaded(spec):
+        return gr.update(visible=False)
+    what = units.file_size(spec.size_bytes)
+    if isinstance(spec, ModelSpec) and spec.files:
+        what = "what your files lack"
+        with suppress(Refusal):  # the hub is out of reach, as the download will say
+            what += f", {units.file_size(any_model.download_size(spec))}"
+    return gr.update(value=f"Download {what} · licence: {spec.licence}", visible=True)
 
 
 def model_card(spec: AnyModel) -> Markup:
@@ -98,13 +157,18 @@ def model_card(spec: AnyModel) -> Markup:
     if spec.repo:
         downloaded = any_model.is_downloaded(spec)
         tags.append("Downloaded" if downloaded else "Not downloaded")
-        if spec.gated and not downloaded:
-            more += markup.notice(Markup(urlize(how_to_gain_access(spec.repo), rel="noreferrer", target="_blank")))
+        more += Markup() if downloaded else access_notice(spec)
     return Markup('<div class="model-card"><p>{} {}</p>{}</div>').format(
         spec.description,
         markup.join(Markup('<span class="tag">{}</span> ').format(tag) for tag in tags),
         more,
     )
+
+
+def access_notice(spec: AnyModel) -> Markup:
+    if not (spec.gated and spec.repo):
+        return Markup()
+    return markup.notice(Markup(urlize(how_to_gain_access(spec.repo), rel="noreferrer", target="_blank")))
 
 
 def _words(spec: ModelSpec) -> Markup:

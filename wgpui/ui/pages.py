@@ -5,11 +5,12 @@ from pathlib import Path
 import gradio as gr
 
 from wgpui.panel import html
-from wgpui.ui import compare, generate, header, kernels, kernels_tune
+from wgpui.ui import compare, generate, header, kernels, kernels_tune, models
 from wgpui.ui.services import Services
 
 PAGES = [
     ("Generate", generate.build),
+    ("Models", models.build),
     ("Kernels", kernels.build),
     ("Tune", kernels_tune.build),
     ("Compare", compare.build),

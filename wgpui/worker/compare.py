@@ -3,7 +3,8 @@
 import importlib
 import time
 
-from wgpui.compare.sides import POSITIONS, side_named
+import wgpui_kernels as kernels
+from wgpui.compare.sides import POSITIONS, roomiest_family, side_named
 from wgpui.panel import figures
 from wgpui.panel.machine import describe_machine
 from wgpui.panel.results import Result, stamped
@@ -21,7 +22,8 @@ def run(context: JobContext) -> Result:
     for side in sides:
         if side.optional and (absence := figures.absence(machine, side.family)):
             raise Refusal(absence)
-    probes = load_probes(context, short=False)
+    with kernels.use(roomiest_family(*(asked[position] for position in POSITIONS))):
+        probes = load_probes(context, short=False)
     loaded = probes.loaded
 
     from wgpui.compare.measure import Measurement  # after the load, whose progress line covers importing diffusers

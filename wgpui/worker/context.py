@@ -6,10 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wgpui import fitting
 from wgpui.jobs import Job, JobStore, Progress
 from wgpui.recordings import save_recording
 from wgpui.worker.model_cache import ModelCache
+from wgpui_models.catalog import resolve
 from wgpui_models.errors import Cancelled
+from wgpui_models.plan import Plan
+from wgpui_models.request import Request
 
 if TYPE_CHECKING:
     from wgpui_models.enhancer.loading import LoadedEnhancer
@@ -43,9 +47,24 @@ class JobContext:
         self._clock = StageClock()
         self._reported_at = 0.0
 
-    def model(self, name: str) -> "LoadedModel":
-        """Loads a catalog name, folder or hub id, unless the last job left it loaded."""
-        return self.models.get(name, self._loading)
+    def model(self, request: Request) -> "LoadedModel":
+        """Loads its model, unless the last job left it loaded. One that cannot fit is refused before it is read."""
+        import torch
+
+        vram = self.job.request.get("vram")
+        if torch.cuda.is_available() and not self.models.holds(request.model):
+            self._loading("plan", 0, 0)
+            from wgpui_models import planner
+
+            card = planner.this_card(vram, held=torch.cuda.memory_allocated())  # the last model will have gone
+            assert card
+            self.planned(planner.preview(resolve(request.model), request, card))
+        return self.models.get(request.model, self._loading, vram)
+
+    def planned(self, plan: Plan) -> None:
+        if (text := fitting.describe(plan)) not in ("", self._progress.plan):
+            self._progress = replace(self._progress, plan=text)
+            self._report()
 
     def enhancer(self, name: str) -> "LoadedEnhancer":
         return self.models.enhancer(name, self._loading, self.job.request.get("vram"))
@@ -60,7 +79,7 @@ class JobContext:
             self._clock = StageClock()
         left = self._clock.seconds_left(now, done, total)
         ends_at = None if left is None else time.time() + left
-        self._progress = Progress(stage, done, total, detail, ends_at, last.compiling, draft)
+        self._progress = Progress(stage, done, total, detail, ends_at, last.compiling, last.plan, draft)
         news = (stage, total, detail) != (last.stage, last.total, last.detail) or (done == total and not draft)
         if news or now - self._reported_at >= REPORT_SECONDS:
             self._report()

@@ -8,6 +8,7 @@ JOB_KINDS: dict[str, str] = {
     "enhance": "wgpui.worker.enhance:run",
     "generate": "wgpui.worker.generate:run",
     "limits": "wgpui.worker.bench:limits",
+    "remove": "wgpui.worker.remove:run",
     "tune": "wgpui.worker.tune:run",
     "tuning_file": "wgpui.worker.tuning_file:run",
 }

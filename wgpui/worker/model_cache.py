@@ -23,7 +23,7 @@ class ModelCache:
     def holds(self, name: str) -> bool:
         return name in (self._name, self._enhancer and self._enhancer.spec.name)
 
-    def get(self, name: str, progress: Progress) -> "LoadedModel":
+    def get(self, name: str, progress: Progress, vram: float | None = None) -> "LoadedModel":
         self._release_enhancer()
         if self._loaded is None or not self.holds(name):
             progress("load", 0, 0)  # importing diffusers alone takes seconds
@@ -32,7 +32,8 @@ class ModelCache:
 
             spec = resolve(name)
             self.release()  # first, so that two models never need memory together
-            self._loaded, self._name = load(spec, progress), name
+            self._loaded, self._name = load(spec, progress, vram=vram), name
+        self._loaded.vram = vram
         return self._loaded
 
     def enhancer(self, name: str, progress: Progress, vram: float | None = None) -> "LoadedEnhancer":
@@ -63,8 +64,11 @@ class ModelCache:
         from wgpui_models.enhancer.loading import vram_needed, vram_spare
 
         needed, spare = vram_needed(spec), vram_spare(vram)
-        if spare is not None and spare < needed:
-            self.release()
+        if spare is not None and spare < needed and self._loaded is not None:
+            try:
+                self._loaded.vacate()
+            except Refusal:  # system memory has no room for it
+                self.release()
             spare = vram_spare(vram)
         if spare is not None and spare < needed:
             raise Refusal(

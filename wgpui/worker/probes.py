@@ -17,7 +17,7 @@ def load_probes(context: JobContext, short: bool) -> Probes:
         read = probes.read_call(enhancer, request.prompt_tokens)
         write = probes.write_call(enhancer, request.prompt_tokens, request.new_tokens)
         return Probes(context, enhancer, {"read": read, "write": write})
-    loaded = context.model(asked["model"])
+    loaded = context.model(clip := Request(**asked))
     from wgpui.panel.clip_probes import ClipProbes
 
-    return ClipProbes(context, loaded, Request(**asked), short)
+    return ClipProbes(context, loaded, clip, short)

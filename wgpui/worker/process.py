@@ -45,20 +45,22 @@ def main() -> int:
     except Timeout:
         return Exit.GPU_TAKEN
     try:
+        from wgpui_models.placement import prepare_allocator  # brings in torch, which a command may do without
+
+        prepare_allocator()
         slot.status.unlink(missing_ok=True)
         with JobStore(slot.home) as store:
             end_running_jobs(store, slot.gpu, State.INTERRUPTED, FOUND_RUNNING)
             threading.Thread(target=_exit_with, args=(parent, store, slot.gpu), daemon=True).start()
-            publish_status(slot)
-            return _run_jobs(store, slot.gpu, arguments.only)
+            return _run_jobs(store, slot, arguments.only)
     finally:
         lock.release()
 
 
-def _run_jobs(store: JobStore, gpu: str, only: int | None) -> Exit:
-    models, to_import = ModelCache(), list(IMPORT_WHEN_IDLE)
+def _run_jobs(store: JobStore, slot: WorkerSlot, only: int | None) -> Exit:
+    models, to_import, status = ModelCache(), list(IMPORT_WHEN_IDLE), publish_status(slot)
     while True:
-        job = store.claim(gpu, only)
+        job = store.claim(slot.gpu, only)
         if job is not None and not runner.run_job(store, job, models):
             return Exit.CONTEXT_POISONED
         if only is not None:
@@ -67,6 +69,8 @@ def _run_jobs(store: JobStore, gpu: str, only: int | None) -> Exit:
             with suppress(Exception):  # the first job that needs the module fails with the cause
                 importlib.import_module(to_import.pop())
         elif job is None:
+            with suppress(OSError):  # a full disk, or on Windows a reader; the next round tries again
+                status = publish_status(slot, status)
             time.sleep(POLL_SECONDS)
 
 

@@ -1,6 +1,6 @@
 """What the worker found out about its device, published for the UI process, which never touches the GPU."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from wgpui.files import Format
@@ -9,12 +9,14 @@ from wgpui.home import Home
 from wgpui.panel import figures
 
 WORKER_STATUS = Format("wgpui-worker", 1)
+VRAM_STEP = 2**26  # a desktop's own use wavers by less
 
 
 @dataclass(frozen=True)
 class WorkerStatus:
     device: dict[str, Any]  # kernels.describe_device()
     families: list[dict[str, Any]]  # kernels.families(), each as a dict
+    vram_bytes: int | None = None  # what other programs leave of the GPU's memory; only in the published status
 
     @classmethod
     def probe(cls) -> "WorkerStatus":
@@ -42,8 +44,18 @@ class WorkerStatus:
         return None
 
 
-def publish_status(slot: WorkerSlot) -> None:
-    WORKER_STATUS.write(slot.status, asdict(WorkerStatus.probe()), indent=2)
+def publish_status(slot: WorkerSlot, last: WorkerStatus | None = None) -> WorkerStatus:
+    """Given the `last` one, it writes only if the free VRAM has changed."""
+    import torch
+
+    status = last or WorkerStatus.probe()
+    if status.device["gpu"]:
+        ours = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        if status.vram_bytes is None or abs(ours - status.vram_bytes) > VRAM_STEP:
+            status = replace(status, vram_bytes=ours)
+    if status != last:
+        WORKER_STATUS.write(slot.status, asdict(status), indent=2)
+    return status
 
 
 def read_status(home: Home) -> WorkerStatus | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from wgpui_models import fields, music
 from wgpui_models.enhancer.catalog import Enhancer
-from wgpui_models.enhancer.styles import style_for
+from wgpui_models.enhancer.styles import SOUND_START, style_for
 from wgpui_models.errors import Refusal
 from wgpui_models.request import MAX_SEED, RANDOM_SEED, Request
 from wgpui_models.spec import ModelSpec
@@ -25,6 +25,7 @@ class Assignment:
     seed: int
     image: str | None = None  # where the start image is kept, if the enhancer is to read it
     language: str = "English"
+    ending: str = ""  # the user's own words, which follow the rewrite unchanged
 
 
 def assign(enhancer: Enhancer, generator: ModelSpec, request: Request, field: str) -> tuple[Assignment, list[str]]:
@@ -46,6 +47,9 @@ def assign(enhancer: Enhancer, generator: ModelSpec, request: Request, field: st
         image = request.image
     elif request.image:
         notes.append(f"{enhancer.title} cannot see the start image, so check that its words suit the picture.")
+    ending = ""
+    if style == "shot with tagged sound" and SOUND_START in idea:
+        style, idea, ending = "shot", idea[: idea.index(SOUND_START)], idea[idea.index(SOUND_START) :]
     if not (any(map(str.isalnum, idea)) or image):
         raise Refusal(f'There is nothing to enhance. Write a few words first, such as "{_hint(generator)}".')
     if len(idea) > MAX_IDEA_LENGTH:
@@ -54,7 +58,7 @@ def assign(enhancer: Enhancer, generator: ModelSpec, request: Request, field: st
         notes.append("A starter model knows only its few words, so a longer prompt will not help it.")
     random = request.seed in (None, RANDOM_SEED)
     seed = secrets.randbelow(2**32) if random else fields.whole("The seed", request.seed, 0, MAX_SEED)
-    return Assignment(enhancer.name, field, style, original, idea, seed, image, language), notes
+    return Assignment(enhancer.name, field, style, original, idea, seed, image, language, ending), notes
 
 
 def _hint(generator: ModelSpec) -> str:

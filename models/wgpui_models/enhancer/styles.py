@@ -54,14 +54,32 @@ _SOUNDS = (
     "The sound of a steady wind carries the cries of distant gulls.",
     "The sound of trickling water is broken by the soft thud of paws.",
 )
+_WITH_SOUND = (
+    f"You turn an idea into a prompt for a model that makes video with sound. {_KEEP} Describe one continuous shot of "
+    "a few seconds in the present tense: how the subject looks and moves, the background, the light and the camera."
+)
+
+
+def _heard(form: str) -> tuple[tuple[str, str], ...]:
+    pairs = zip(SHOT.examples, _SOUNDS, strict=True)
+    return tuple((idea, f"{shot} {form.format(sound)}") for (idea, shot), sound in pairs)
+
+
 SHOT_WITH_SOUND = replace(
     SHOT,
-    instructions=f"You turn an idea into a prompt for a model that makes video with sound. {_KEEP} Describe one "
-    "continuous shot of a few seconds in the present tense: how the subject looks and moves, the background, the "
-    "light and the camera. Then describe what is heard. If the idea has someone speak, give the words in quotation "
-    f"marks, and the voice; otherwise add no speech. {_ONLY.format('70 to 130')}",
-    examples=tuple((idea, f"{shot} {sound}") for (idea, shot), sound in zip(SHOT.examples, _SOUNDS, strict=True)),
+    instructions=f"{_WITH_SOUND} Then describe what is heard. If the idea has someone speak, give the words in "
+    f"quotation marks, and the voice; otherwise add no speech. {_ONLY.format('70 to 130')}",
+    examples=_heard("{}"),
     outline=(*SHOT.outline, " The sound of"),
+)
+
+SOUND_START, SOUND_END = "<AUDCAP>", "<ENDAUDCAP>"
+SHOT_WITH_TAGGED_SOUND = replace(
+    SHOT,
+    instructions=f"{_WITH_SOUND} End with what is heard, between {SOUND_START} and {SOUND_END}. If the idea has "
+    f"someone speak, put the words between <S> and <E>; otherwise add no speech. {_ONLY.format('70 to 130')}",
+    examples=_heard(f"{SOUND_START}{{}}{SOUND_END}"),
+    outline=(*SHOT.outline, f" {SOUND_START}The sound of"),
 )
 
 MUSIC = Style(
@@ -121,10 +139,18 @@ LYRICS = Style(
     max_tokens=700,
 )
 
-STYLES = {"shot": SHOT, "shot with sound": SHOT_WITH_SOUND, "music": MUSIC, "lyrics": LYRICS}
+STYLES = {
+    "shot": SHOT,
+    "shot with sound": SHOT_WITH_SOUND,
+    "shot with tagged sound": SHOT_WITH_TAGGED_SOUND,
+    "music": MUSIC,
+    "lyrics": LYRICS,
+}
 FROM_IMAGE = "The picture is the video's first frame. Describe what is really in it, and how that moves."
 
 
 def style_for(generator: ModelSpec) -> str:
     """For its prompt."""
+    if generator.family == "kandinsky6":
+        return "shot with tagged sound"
     return "music" if generator.audio else "shot with sound" if generator.sound else "shot"

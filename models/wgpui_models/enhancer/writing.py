@@ -17,7 +17,7 @@ from wgpui_models.enhancer import reply
 from wgpui_models.enhancer.loading import LoadedEnhancer
 from wgpui_models.enhancer.request import Assignment
 from wgpui_models.enhancer.steering import SENTENCE_END, Finite, Outline
-from wgpui_models.enhancer.styles import FROM_IMAGE, STYLES, Style
+from wgpui_models.enhancer.styles import FROM_IMAGE, SOUND_END, SOUND_START, STYLES, Style
 from wgpui_models.errors import Cancelled, GenerationFailed, Refusal
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.0, "num_beams": 1}
@@ -90,7 +90,8 @@ def rewrite(
         )
     written = output[0, read:].tolist()
     text = reply.finished(as_text(written), written[-1] in ends, idea, style.verse)
-    return Rewrite(text, read, len(written), listener.stage_seconds())
+    text += SOUND_END * (text.count(SOUND_START) > text.count(SOUND_END))
+    return Rewrite(f"{text} {assignment.ending}".strip(), read, len(written), listener.stage_seconds())
 
 
 class _Listener(BaseStreamer):

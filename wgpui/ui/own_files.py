@@ -1,0 +1,152 @@
+"""The controls for the user's single files and LoRAs. They show only for a model that takes them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui.any_model import AnyModel
+from wgpui.ui.clip_controls import parse_number
+from wgpui.ui.kernels_widgets import section
+from wgpui.ui.services import QUIET
+from wgpui_models import presets
+from wgpui_models.catalog import STARTERS, ModelSpec
+from wgpui_models.errors import Refusal
+from wgpui_models.library import Found
+from wgpui_models.loras import Lora
+from wgpui_models.single_files.recognition import FAMILY_TITLES
+
+LORA_ROWS = 8
+NO_LORA, BY_NAME = "None", "(by name)"
+EXPERTS = [("By its name", BY_NAME), ("High noise", "high"), ("Low noise", "low"), ("Both", "both")]
+PRESETS = [
+    ("As a LoRA's name suggests", BY_NAME),
+    *((preset.title, preset.name) for preset in presets.PRESETS.values()),
+    ("None: the model's own", presets.NONE),
+]
+STARTER_NAMES = {spec.name for spec in STARTERS}
+
+
+def takes_fp8(spec: AnyModel) -> bool:
+    """The starters would, but a newcomer's first page does without these controls."""
+    return isinstance(spec, ModelSpec) and spec.name not in STARTER_NAMES
+
+
+def takes_files(spec: AnyModel) -> bool:
+    return isinstance(spec, ModelSpec) and takes_fp8(spec) and spec.family in FAMILY_TITLES
+
+
+class OwnFiles:
+    def __init__(self) -> None:
+        self.fields: dict[str, Any] = {}
+        self.rows: list[gr.Row] = []
+        with gr.Accordion(
+            "LoRAs and your own files", open=False, visible=False, elem_classes="own-files"
+        ) as self.panel:
+            with gr.Column() as self.for_files:
+                self._add_loras()
+                self.fields["files"] = gr.Dropdown(
+                    [],
+                    value=[],
+                    multiselect=True,
+                    allow_custom_value=True,
+                    label="Single files",
+                    info="A denoiser, text encoder or VAE in place of the download. Two experts go high noise first.",
+                )
+            self.fields["fp8"] = gr.Checkbox(
+                label="Hold the denoiser in fp8", info="Its weights take half the memory, and are less exact."
+            )
+        named = [self.fields[f"lora{at}"] for at in range(LORA_ROWS)]
+        gr.on([box.change for box in named], _rows_shown, named, self.rows, trigger_mode="always_last", **QUIET)
+
+    def _add_loras(self) -> None:
+        hint = "The lists hold what suits this model, from the folders on the Models page. Or type a path, then Enter."
+        section(Markup('<p class="muted">{}</p>').format(hint))
+        for at in range(LORA_ROWS):
+            with gr.Row(visible=at == 0, elem_classes="lora-row") as row:
+                self.fields[f"lora{at}"] = gr.Dropdown(
+                    [NO_LORA], label=f"LoRA {at + 1}", allow_custom_value=True, scale=4
+                )
+                self.fields[f"strength{at}"] = gr.Textbox(
+                    "", label="Strength", placeholder="1", max_lines=1, min_width=90
+                )
+                self.fields[f"expert{at}"] = gr.Dropdown(
+                    EXPERTS, label="Expert", filterable=False, visible=False, min_width=140
+                )
+            self.rows.append(row)
+        self.fields["preset"] = gr.Dropdown(
+            PRESETS, label="Preset", info="Steps and guidance for distilled weights.", filterable=False
+        )
+
+    @property
+    def parts(self) -> list[Any]:
+        return [self.panel, self.for_files, *self.fields.values()]
+
+    def offered(self, spec: AnyModel | None, found: Sequence[Found]) -> dict[Any, Any]:
+        """With no `spec`, the model may only lack a second file, or have a wrong one."""
+        if spec and not takes_files(spec):
+            return {self.panel: gr.update(visible=takes_fp8(spec)), self.for_files: gr.update(visible=False)}
+        model = spec if isinstance(spec, ModelSpec) else None
+        usable = [one for one in found if one.family and not one.problem and (model is None or one.suits(model))]
+        files = [(f"{one.title} · {one.what}", one.name) for one in usable if one.kind not in ("LoRA", "pipeline")]
+        loras = [(NO_LORA, NO_LORA), *((_lora_title(one), one.name) for one in usable if one.kind == "LoRA")]
+        changes: dict[Any, Any] = {part: gr.update(visible=True) for part in (self.panel, self.for_files)}
+        changes[self.fields["files"]] = gr.update(choices=files)
+        changes[self.fields["preset"]] = gr.update(visible=model is None or bool(presets.offered(model)))
+        for at in range(LORA_ROWS):
+            changes[self.fields[f"lora{at}"]] = gr.update(choices=loras)
+            changes[self.fields[f"expert{at}"]] = gr.update(visible=model is not None and _has_experts(model))
+        return changes
+
+    def read(self, spec: AnyModel, typed: Mapping[str, Any]) -> dict[str, Any]:
+        """Fields of a `Request`. A control that is hidden keeps its value, and has no say."""
+        if not (isinstance(spec, ModelSpec) and takes_files(spec)):
+            return {}
+        loras: list[Lora] = []
+        for at in range(LORA_ROWS):
+            if _is_named(path := typed[f"lora{at}"]):
+                strength, expert = parse_number("strength", typed[f"strength{at}"]), typed[f"expert{at}"]
+                expert = expert if _has_experts(spec) and expert != BY_NAME else None
+                loras.append({"path": path, "strength": 1.0 if strength is None else strength, "expert": expert})
+        preset = typed["preset"] if presets.offered(spec) and typed["preset"] != BY_NAME else None
+        return {"loras": loras, "preset": preset}
+
+    def preset_in_force(self, spec: AnyModel, typed: Mapping[str, Any]) -> str:
+        try:
+            chosen = self.read(spec, typed)
+            active = [Path(lora["path"]) for lora in chosen.get("loras", ()) if lora["strength"] > 0]
+            return (isinstance(spec, ModelSpec) and presets.chosen(spec, chosen.get("preset"), active, [])) or ""
+        except Refusal:  # the plan under the form names the cause
+            return ""
+
+    def restored(self, request: Mapping[str, Any]) -> dict[Any, Any]:
+        """A preset that may have come from a LoRA's name is left to do so again, or it would outlast that LoRA."""
+        loras, preset = list(request.get("loras", ()))[:LORA_ROWS], request.get("preset")
+        by_name = loras or preset not in presets.PRESETS
+        changes: dict[Any, Any] = {self.fields["preset"]: BY_NAME if by_name else preset}
+        for at, lora in enumerate(loras):
+            values = {"lora": lora["path"], "strength": f"{lora['strength']:g}", "expert": lora["expert"] or BY_NAME}
+            changes |= {self.fields[f"{name}{at}"]: value for name, value in values.items()}
+        return changes
+
+
+def _is_named(path: str | None) -> bool:
+    return (path or "").strip() not in ("", NO_LORA)
+
+
+def _rows_shown(*paths: str | None) -> list[dict[str, Any]]:
+    """Up to the last that is in use, and one more."""
+    last = max((at for at, path in enumerate(paths) if _is_named(path)), default=-1)
+    return [gr.update(visible=at <= last + 1) for at in range(len(paths))]
+
+
+def _has_experts(spec: ModelSpec) -> bool:
+    return "transformer_2" in spec.parts
+
+
+def _lora_title(found: Found) -> str:
+    """Many are told apart only by their folder."""
+    folder = found.path.parent.name
+    return found.title if folder.lower() in ("loras", "lora") else f"{folder}/{found.title}"
