@@ -138,12 +138,13 @@ def _state(wanted: Sequence[Lora]) -> list[tuple[Any, ...]]:
 def _inject(model: Any, changes: Mapping[str, list[Change]]) -> None:
     import peft
 
+    usual = model.dtype
     config = peft.LoraConfig(r=1, lora_alpha=1, target_modules=list(changes), init_lora_weights=False)
     peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
     for path, found in changes.items():
         layer = model.get_submodule(path)
         base = layer.base_layer.weight
-        dtype = model.dtype if isinstance(layer.base_layer, QuantisedLinear) else base.dtype
+        dtype = usual if isinstance(layer.base_layer, QuantisedLinear) else base.dtype
         down = torch.cat([change.down.copy(dtype, base.device) for change in found if change.down])
         up = torch.cat([(change.up.copy(torch.float32, base.device) * change.factor).to(dtype) for change in found], 1)
         layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight = frozen(down), frozen(up)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -63,9 +64,15 @@ def checked_folder(typed: str | os.PathLike[str]) -> Path:
 
 def scan(folders: Iterable[Path] = ()) -> list[Found]:
     """The Hugging Face cache, less other programs' models, and then each folder."""
-    found = [one for repo, _ in _cached_repos() for one in _in_repo(repo)]
+    return list(_scanned(folders))
+
+
+def _scanned(folders: Iterable[Path]) -> Iterator[Found]:
+    for repo, _ in _cached_repos():
+        yield from _in_repo(repo)
     seen = {Path(constants.HF_HUB_CACHE).resolve(), *(row.folder.resolve() for row in STARTERS if row.folder)}
-    return found + [one for folder in folders for one in _in_folder(Path(folder), MAX_DEPTH, seen)]
+    for folder in folders:
+        yield from _in_folder(Path(folder), MAX_DEPTH, seen)
 
 
 def choose(
@@ -77,18 +84,20 @@ def choose(
 ) -> ModelSpec:
     """The model with these single files, and with any others on disk that would save a download."""
     spec = with_files(os.fspath(model), [fields.path("file", os.fspath(file)) for file in files], fp8)
-    lacking = [
+    lacking = {
         part
         for part in spec.sources.keys() & PART_TITLES.keys() - {"transformer", "transformer_2", *spec.files}
         if spec.files and not download.has_part(spec, part)
-    ]
+    }
     if not lacking:
         return spec
     given = next(iter(spec.files.values()))
     tree = next((folder.parent for folder in given.parents if folder.name in DENOISER_FOLDERS), None)
     near = _in_folder(tree, MAX_DEPTH, set()) if tree else _in_folder(given.parent, 0, set())
     supplied = dict(spec.files)
-    for one in (*near, *scan(folders)):
+    for one in chain(near, _scanned(folders)):
+        if supplied.keys() >= lacking:
+            break
         # Qwen-Image's VAE has the keys and shapes of Wan's.
         if one.kind in ("text encoder", "VAE") and one.suits(spec) and "qwen" not in one.title.lower():
             supplied = {held.part: one.path for held in one.parts if held.part in lacking} | supplied

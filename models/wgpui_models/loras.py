@@ -1,7 +1,7 @@
 """The LoRAs that a request names, checked from their headers. Imports no torch: `adapters` applies them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -110,14 +110,3 @@ def _settled(spec: ModelSpec, lora: Mapping[str, Any], notes: list[str]) -> Lora
         whom = "both experts" if expert == "both" else f"the {expert}-noise expert, by its name"
         notes.append(f"{path.name} goes to {whom}.")
     return {"path": str(path), "strength": float(strength), "expert": expert}
-
-
-def size_bytes(loras: Iterable[Lora], itemsize: int = 2) -> int:
-    """What these settled LoRAs add to the denoisers' weights, all experts together."""
-    return sum(
-        entry.elements * itemsize * (2 if lora.get("expert") == "both" else 1)
-        for lora in loras
-        if lora.get("strength", 1)
-        for key, entry in read_header(Path(lora["path"])).entries.items()
-        if re.search(f"(?:{DOWN}|{UP})$", key)
-    )

@@ -62,13 +62,24 @@ def chosen(spec: ModelSpec, asked: str | None, loras: Iterable[Path], notes: lis
                     f"{preset.steps} steps and no guidance. The preset {NONE} keeps the model's own."
                 )
                 return preset.name
-        for path in list(spec.files.values())[:1]:
-            if preset := suggested(spec, path):
-                notes.append(f"If {path.name} is distilled, as its name suggests, choose the preset {preset.name}.")
-                return NONE
+        if doubt := "transformer" in spec.files and _doubt(spec, spec.files["transformer"]):
+            notes.append(doubt)
+            return NONE
     elif asked not in (names := [*(preset.name for preset in offered(spec)), NONE]):
         raise Refusal(f"For {spec.title}, the preset must be {' or '.join(names)}, not {asked!r}.")
     return asked
+
+
+def _doubt(spec: ModelSpec, denoiser: Path) -> str | None:
+    """A denoiser's name decides nothing, but it can warn."""
+    if preset := suggested(spec, denoiser):
+        return f"If {denoiser.name} is distilled, as its name suggests, choose the preset {preset.name}."
+    if spec.fixed and "distil" not in denoiser.name.lower():
+        return (
+            f"{denoiser.name} is run as a distilled model. If it is not one, choose an undistilled model of its size, "
+            "and add the file to that."
+        )
+    return None
 
 
 def under(spec: ModelSpec, name: str | None) -> ModelSpec:

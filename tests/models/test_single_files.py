@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderKLLTXVideo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +20,7 @@ from wgpui_models.generation import generate
 from wgpui_models.loading import load
 from wgpui_models.quantised import Fp8Linear, GgufLinear
 from wgpui_models.request import Request, settle
-from wgpui_models.single_files import reading
+from wgpui_models.single_files import reading, renaming
 from wgpui_models.single_files.headers import read_header
 from wgpui_models.single_files.recognition import recognise
 
@@ -93,6 +94,15 @@ def test_ltx_checkpoints_load_as_the_folder_does(row, tmp_path):
     source = parts.Parts(spec, torch.float32)
     for name in spec.files:
         assert_same(source.module(name, CPU, CPU), getattr(stock, name))
+
+
+def test_the_first_ltx_vae_is_renamed_and_told_from_the_later_ones(tmp_path):
+    config = {"block_out_channels": [8, 16, 32, 32], "decoder_block_out_channels": [8, 16, 32, 32]}
+    stock = synthetic.skeleton(AutoencoderKLLTXVideo, config)
+    path = files.hollow(files.original(stock, files.LTX_090_VAE), tmp_path / "a")
+    assert renaming.weights_of(recognise(path), "vae").keys() == stock.state_dict().keys()
+    with pytest.raises(Refusal, match=r"LTX-Video VAE .* it has no timestep conditioning"):
+        with_files("ltx-video-0.9.5", [path])
 
 
 def test_ltx2s_connectors_come_from_the_denoiser_and_the_projection_together(tmp_path):

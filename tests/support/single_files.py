@@ -99,6 +99,19 @@ LTX_VAE = _STATISTICS | {
     r"decoder\.(time_embedder|scale_shift_table)": r"decoder.last_\1",
     "resnets": "res_blocks",
 }
+_LTX_090_BLOCKS = {
+    "encoder.down_blocks": "down_blocks.0 down_blocks.0.downsamplers.0 down_blocks.0.conv_out down_blocks.1 "
+    "down_blocks.1.downsamplers.0 down_blocks.1.conv_out down_blocks.2 down_blocks.2.downsamplers.0 down_blocks.3 "
+    "mid_block",
+    "decoder.up_blocks": "mid_block up_blocks.0 up_blocks.1.upsamplers.0 up_blocks.1 up_blocks.2.conv_in "
+    "up_blocks.2.upsamplers.0 up_blocks.2 up_blocks.3.conv_in up_blocks.3.upsamplers.0 up_blocks.3",
+}
+LTX_090_VAE = _STATISTICS | {
+    rf"^{half[:7]}\.{block}\.(?=resnets)" if block.count(".") < 2 else rf"^{half[:7]}\.{block}\.": f"@{half}.{index}."
+    for half, blocks in _LTX_090_BLOCKS.items()
+    for index, block in enumerate(blocks.split())
+}
+LTX_090_VAE |= {"@": "", "resnets": "res_blocks", r"conv_shortcut\.conv": "conv_shortcut", "norm3": "norm3.norm"}
 LTX_CONNECTORS = {
     r"^(\w*)text_proj_in": r"text_embedding_projection.\1aggregate_embed",
     r"^(video|audio)_connector": r"model.diffusion_model.\1_embeddings_connector",

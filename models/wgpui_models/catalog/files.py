@@ -66,7 +66,10 @@ def combined(base: ModelSpec, files: Mapping[str, Path], fp8: bool) -> ModelSpec
     for part, path in files.items():
         held = _held(part, path)
         if why := held.misfit(base):
-            raise Refusal(f"{path} holds a {held.title} that does not fit {base.title}: {why}.")
+            raise Refusal(
+                f"{path} holds a {held.title} that does not fit {base.title}: {why}. "
+                "Use another file, or choose the model that it is for: a catalog name, a diffusers folder or a hub id."
+            )
         if part not in base.parts:
             raise Refusal(f"{base.title} has one denoiser, so {path} would not be used.")
     headers = {path: recognise(path).header for path in files.values()}
