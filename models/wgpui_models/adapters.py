@@ -155,6 +155,13 @@ def _inject(model: Any, changes: Mapping[str, list[Change]]) -> None:
 
 def _changes(lora: Lora, model: nn.Module, family: str, notes: list[str]) -> list[tuple[str, Change]]:
     """By the key of the model's parameter."""
+    try:
+        return _matched(lora, model, family, notes)
+    except (TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise Refusal(f"{lora['path']} has a damaged alpha or damaged settings: {error}") from error
+
+
+def _matched(lora: Lora, model: nn.Module, family: str, notes: list[str]) -> list[tuple[str, Change]]:
     header = read_header(Path(lora["path"]))
     tensors, parameters, settings = tensors_of(header), dict(model.named_parameters()), _peft_settings(header)
     groups = renaming.denoiser_names(family, _grouped(tensors, parameters))
@@ -162,7 +169,7 @@ def _changes(lora: Lora, model: nn.Module, family: str, notes: list[str]) -> lis
     for key, group in groups.items():
         if key not in parameters:
             continue
-        owner = model.get_submodule(key.rpartition(".")[0])
+        owner: Any = model.get_submodule(key.rpartition(".")[0])
         packed = isinstance(owner, QuantisedLinear) and key.endswith("weight")
         shape = (owner.out_features, owner.in_features) if packed else tuple(parameters[key].shape)
         if (up := group.get("up")) and (down := group.get("down")):
@@ -210,11 +217,8 @@ def _peft_settings(header: Header) -> dict[str, Any]:
     beside = header.path.with_name("adapter_config.json")
     if header.path.stem == "adapter_model" and beside.exists():
         return folders.read_json(beside)
-    try:
-        settings = json.loads(header.metadata.get("lora_adapter_metadata", "{}"))
-        return {name.removeprefix("transformer."): value for name, value in settings.items()}
-    except (ValueError, AttributeError) as error:
-        raise Refusal(f"{header.path} has damaged LoRA settings in its metadata: {error}") from None
+    settings = json.loads(header.metadata.get("lora_adapter_metadata", "{}"))
+    return {name.removeprefix("transformer."): value for name, value in settings.items()}
 
 
 def _scaling(key: str, pair: Mapping[str, Stored], settings: Mapping[str, Any]) -> float:

@@ -198,6 +198,9 @@ def test_a_lora_that_fits_in_part_says_so_and_one_that_does_not_changes_nothing(
     wide = files.save(weights | {"lora_unet_blocks_1_ffn_0.lora_up.weight": torch.ones(99, 4)}, tmp_path / "wide")
     with pytest.raises(Refusal, match=r"wide does not fit .*blocks_1_ffn_0"):
         call(loaded, partly, {"path": str(wide)})
+    damaged = files.save(weights | {"lora_unet_blocks_1_ffn_0.alpha": torch.ones(2)}, tmp_path / "damaged")
+    with pytest.raises(Refusal, match="damaged alpha"):
+        call(loaded, {"path": str(damaged)})
     assert torch.equal(call(loaded), base)
 
 

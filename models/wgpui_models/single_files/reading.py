@@ -81,7 +81,7 @@ class Stored:
         out = torch.empty(rows, entry.elements // rows, dtype=dtype, device=home)
         if out.is_meta:
             return out.view(self.shape)
-        scale = self.scale and self.scale.copy(torch.float32, home).view(-1, 1).expand(rows, 1)
+        scale = self.scale.copy(torch.float32, home).view(-1, 1).expand(rows, 1) if self.scale else None
         row_bytes, step = entry.size // rows, max(CHUNK // out.shape[1], 1)
         for first in range(0, rows, step):
             part = out[first : first + step]

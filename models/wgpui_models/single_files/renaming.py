@@ -16,8 +16,8 @@ from wgpui_models.single_files.recognition import SCALES, Contents
 T = TypeVar("T")
 Rules = Sequence[tuple[str, str | None]]  # a pattern and its replacement, or None to drop the key
 
-# Scales of activations, which stay in 16 bits here; markers; and ComfyUI's copy of the tokenizer.
-NOT_WEIGHTS = ("scale_input", "input_scale", "comfy_quant", "scaled_fp8", "spiece_model", "logit_scale")
+# Scales of activations, which stay in 16 bits here; markers; and ComfyUI's copies of the tokenizer and schedule.
+NOT_WEIGHTS = ("scale_input", "input_scale", "comfy_quant", "scaled_fp8", "spiece_model", "logit_scale", ".sigmas")
 _CONNECTORS: Rules = [
     (r"^.*?\.(?=\w+_embeddings_connector|\w*aggregate_embed)", ""),
     (r"^(?!(\w+_embeddings_connector|\w*aggregate_embed)\.)", None),
