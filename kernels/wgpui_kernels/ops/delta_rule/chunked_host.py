@@ -28,8 +28,8 @@ def candidates(target: Target, q: Tensor, *rest: Any) -> list[Config]:
         return table(NAMES, [(16, 16, 4, 1), (16, 32, 8, 1)])
     if q.shape[3] > 128:
         return table(NAMES, [(32, 16, 4, 1), (32, 32, 8, 1)])
-    anywhere = table(NAMES, [(64, 32, 4, 1), (64, 16, 4, 1), (32, 32, 4, 3), (32, 16, 4, 3)])
-    return anywhere + table(NAMES, [(64, 32, 4, 3), (64, 32, 4, 2), (64, 64, 4, 2)] if target.roomy else [])
+    anywhere = table(NAMES, [(32, 32, 4, 3), (32, 16, 4, 3)])
+    return table(NAMES, [(64, 32, 4, 3), (64, 32, 4, 2)] if target.warp_groups else []) + anywhere
 
 
 def prepare(config: Config, *args: Any) -> tuple[Tensor, list[Launch]]:
