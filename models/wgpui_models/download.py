@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,15 +10,13 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm
 
-from wgpui_models import folders, hub
+from wgpui_models import folders, hub, resuming
 from wgpui_models.errors import Cancelled, Refusal
 from wgpui_models.spec import ModelSpec
 
 Progress = Callable[[str, int, int], None]
-ABANDONED_AFTER_S = 120
 
 
 def locate(spec: ModelSpec) -> dict[str, Path]:
@@ -130,15 +127,15 @@ def _fetch(
 
     with hub.explained(wanted[0][0].repo), _without_xet():
         for listing, _ in wanted:
-            _clear_partial_files(listing.repo)
-        _check_space(title, total - done)
+            resuming.clear_abandoned(listing.repo)
+        _check_space(title, total - done - sum(map(resuming.unfinished_bytes, missing)))
         report(0)
         before_weights()
         for listing, names in wanted:
             with hub.explained(listing.repo):
                 commit = _point_at_newest(listing.repo, min(names, key=listing.sizes.__getitem__))
                 for name in missing[listing.repo]:
-                    huggingface_hub.hf_hub_download(listing.repo, name, revision=commit, tqdm_class=Reporter)
+                    resuming.fetch(listing.repo, name, commit, Reporter)
                     done += listing.sizes[name]
                     report(0)
 
@@ -168,14 +165,6 @@ def _listings(spec: ModelSpec) -> list[hub.Listing]:
 def _missing(listing: hub.Listing, names: Iterable[str]) -> list[str]:
     cached = partial(huggingface_hub.try_to_load_from_cache, listing.repo, revision=listing.commit)
     return [name for name in names if not isinstance(cached(name), str)]
-
-
-def _clear_partial_files(repo: str) -> None:
-    """A killed download leaves gigabytes under a random name that nothing reads again. A live one keeps writing."""
-    blobs = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model") / "blobs"
-    for file in blobs.glob("*.*.incomplete"):
-        if time.time() - file.stat().st_mtime > ABANDONED_AFTER_S:
-            file.unlink(missing_ok=True)
 
 
 def _check_space(title: str, needed: int) -> None:

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from support import mock_hub, tiny_pipelines
 from wgpui_models import catalog
 from wgpui_models.catalog import CATALOG, resolve
-from wgpui_models.download import download, download_size, is_downloaded
+from wgpui_models.download import download, download_size, is_downloaded, locate
 from wgpui_models.errors import Cancelled, Refusal
 from wgpui_models.generation import generate
 from wgpui_models.loading import load
@@ -65,6 +65,25 @@ def test_a_cancelled_download_keeps_its_finished_files(hub):
     download(ROW)
     assert hub.fetched == [(VAE, 0)]
     assert is_downloaded(ROW)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_download_resumes_within_its_file_after_a_cancel(hub, damaged):
+    reports = []
+    with pytest.raises(Cancelled):
+        download(ROW, cancelled=lambda: reports.append((VAE, 0) in hub.fetched) or sum(reports) > 3)
+    (part,) = Path(constants.HF_HUB_CACHE).rglob("*.part")
+    kept = part.stat().st_size
+    assert 0 < kept < len(hub.files[VAE])
+    if damaged:
+        part.write_bytes(bytes(kept))
+        with pytest.raises(Refusal, match="damaged"):
+            download(ROW)
+    hub.fetched.clear()
+    download(ROW)
+    assert hub.fetched == [(VAE, 0 if damaged else kept)]
+    assert (locate(ROW)["vae"].parent / VAE).read_bytes() == hub.files[VAE]
+    assert not part.exists()
 
 
 def test_a_dropped_connection_resumes_within_the_file(hub):
