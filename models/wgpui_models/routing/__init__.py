@@ -10,6 +10,7 @@ from typing import Any
 from diffusers import DiffusionPipeline
 from torch import nn
 
+from wgpui_kernels import graphs
 from wgpui_models.routing import binding, filters, language
 from wgpui_models.routing.binding import Routes, Unknown
 from wgpui_models.routing.language import static_cache
@@ -68,3 +69,4 @@ def unroute(target: DiffusionPipeline | nn.Module) -> None:
         filters.forget(model)
         static_cache.forget(model)
         binding.remove(model)
+    graphs.drop()

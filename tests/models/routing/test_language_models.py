@@ -21,14 +21,22 @@ from support.tiny_language_models import PAD, image_prompt, llama, prompt, qwen,
 from wgpui_kernels import dispatch, graphs
 from wgpui_models import route, unroute
 from wgpui_models.routing.language import generation, static_cache
+from wgpui_models.routing.language import prompt as prompts
 
-pytestmark = pytest.mark.usefixtures("strict_fp32")
+pytestmark = pytest.mark.usefixtures("strict_fp32", "padding_as_on_a_gpu")
 both = pytest.mark.parametrize("make", [llama, qwen])
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 LLAMA_OPS = {"linear", "modulated_norm", "rms_norm_rope", "attention", "swiglu", "token_linear", "token_attention"}
 DELTA_OPS = {"causal_conv1d", "chunked_delta_rule", "recurrent_delta_rule", "gated_rms_norm"}
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.fixture
+def padding_as_on_a_gpu(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(prompts, "PADDED_ON", {"cpu"})
+        monkeypatch.setattr(prompts, "SMALLEST_STEP", 8)
 
 
 def logits_of_a_text(model, text, read=7):
@@ -104,6 +112,27 @@ BY_FORWARD = {
 def test_generate_gives_stocks_results(make, name):
     options = {"input_ids": prompt(1, 6)} | (STEPPED | BY_FORWARD)[name]
     check_generation(make(), lambda: options, stepped=name in STEPPED)
+
+
+@both
+@pytest.mark.parametrize("name", ["greedy", "left-padded, with rows that end early"])
+def test_a_long_prompt_is_read_on_transformers_own_masks(make, name, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_PADDED_TOKENS", 4)
+    monkeypatch.setattr(prompts, "_read_padded", None)
+    check_generation(make(), lambda: {"input_ids": prompt(1, 6)} | STEPPED[name], stepped=True)
+
+
+@both
+def test_prompts_of_nearby_lengths_make_the_same_calls(make):
+    def calls(length):
+        met = []
+        with dispatch.observing(lambda op, args: met.append((op.name, args[0].shape))):
+            assert model.model(input_ids=prompt(1, length)).cache.get_seq_length() == length
+        return met
+
+    model = make()
+    route(model)
+    assert calls(1) == calls(5) != calls(129)
 
 
 def test_an_assistant_drafts_as_it_does_for_stock():
@@ -350,7 +379,7 @@ def test_the_rehearsal_meets_every_kind_of_call_before_the_first_one_runs(make, 
     monkeypatch.setattr(kernels, "compile_ahead", compile_ahead)
     with dispatch.observing(lambda op, args: met.add(op.shape_class(args))):
         assert torch.equal(sample(model, prompt(1, 6))[0], stock)
-        sample(model, prompt(1, 1))
+        sample(model, prompt(1, 1), use_cache=False)
     assert met == rehearsed
 
 
@@ -385,6 +414,29 @@ def test_smollm2_writes_stocks_greedy_text():
 
 @needs_gpu
 @both
+@pytest.mark.parametrize("family", ["native", "triton"])
+def test_one_graph_serves_prompts_of_nearby_lengths(make, family, monkeypatch):
+    def counted(*args):
+        reads.append(1)
+        return read(*args)
+
+    model, reads, read = make(), [], prompts._read
+    texts = [prompt(2, length) for length in (9, 128, 1, 70, 9)]
+    stock = [model(text).logits for text in texts]
+    route(model)
+    monkeypatch.setattr(prompts, "_read", counted)
+    with kernels.use(family):
+        ours = [model(text).logits for text in texts]
+        assert graphs.held_bytes() > 0
+    assert len(reads) == 2  # one as it is, and one captured
+    assert max(map(error, ours, stock)) < 1e-4
+    assert torch.equal(ours[0], ours[-1])
+    unroute(model)
+    assert graphs.held_bytes() == 0
+
+
+@needs_gpu
+@both
 def test_one_graph_serves_every_position_and_later_prompts_compile_nothing(make, monkeypatch):
     def counted(*args):
         steps.append(1)
@@ -401,7 +453,7 @@ def test_one_graph_serves_every_position_and_later_prompts_compile_nothing(make,
         ours = [model.generate(prompt(1, length), max_new_tokens=12) for length in lengths]
         assert not steps
         with kernels.record() as log:
-            for length in (1, 3, 64, 700):
+            for length in (1, 3, 64, 700, 2100):
                 model.generate(prompt(1, length), max_new_tokens=4)
         assert not log.compiles
         assert {call.family for call in log.calls} == {"triton"}

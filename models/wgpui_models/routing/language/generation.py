@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationConfig
-from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
+from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import wgpui_kernels as kernels
 from wgpui_kernels import graphs
 from wgpui_kernels.ops.linear import is_bare
-from wgpui_models.routing.binding import Forward, is_routed, routed_method
+from wgpui_models.routing.binding import Forward, routed_method
 from wgpui_models.routing.graphed import weights_state
-from wgpui_models.routing.language import static_cache
-from wgpui_models.routing.language.layers import layers_of, mixer_of, rehearse_prompt
+from wgpui_models.routing.language import dynamic_cache, static_cache
+from wgpui_models.routing.language.layers import is_plain, is_plain_linear, layers_of, mixer_of
+from wgpui_models.routing.language.prompt import rehearse_prompt
 from wgpui_models.routing.language.static_cache import StaticCache
 from wgpui_models.routing.language.token_step import Family, next_logits
 
@@ -33,39 +33,20 @@ OWN_RULES = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
 
 
 def _is_one_token_at_a_time(arguments: dict[str, Any], config: GenerationConfig) -> bool:
-    cache = arguments.get("cache")
     return (
         config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
         and not (config.is_assistant or config.prefill_chunk_size or config.disable_compile)
         and not (config.output_hidden_states or config.output_attentions)
         and {name for name, value in arguments.items() if value is not None} <= KNOWN_ARGUMENTS
         and bool(arguments.get("use_cache"))
-        and type(cache) is DynamicCache
-        and len(cache) > 0
-        and not cache.offloading
-        and all(type(layer) in (DynamicLayer, LinearAttentionLayer) for layer in cache.layers)
-        and not any(getattr(layer, "record_past", False) for layer in cache.layers)
+        and dynamic_cache.is_usual(arguments.get("cache"))
     )
-
-
-def _is_plain(layer: nn.Module, like: Tensor) -> bool:
-    if type(layer) is not nn.Linear or layer.bias is not None:
-        return False
-    weight = layer.weight
-    return type(weight) is nn.Parameter and (weight.dtype, weight.device) == (like.dtype, like.device)
 
 
 def _replayable_weights(model: Any) -> Hashable | None:
     """None unless the step, which reads the weights itself, does all that the layers would."""
     text = model.get_decoder()
-    ours, projections = [text.norm], [model.lm_head]
-    for layer in layers_of(text):
-        ours += layer.children()
-        projections += [child for part in layer.children() for name, child in part._modules.items() if "proj" in name]
-    like, rope = text.embed_tokens.weight, text.rotary_emb.rope_type
-    if text.training or "dynamic" in rope or rope == "longrope":  # those read the position on the host
-        return None
-    plain = is_bare(model) and all(map(is_routed, ours)) and all(_is_plain(layer, like) for layer in projections)
+    plain = is_bare(model) and is_plain(text) and is_plain_linear(model.lm_head, text.embed_tokens.weight)
     return weights_state(model) if plain else None
 
 

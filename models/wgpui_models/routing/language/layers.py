@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-import wgpui_kernels as kernels
 from wgpui_kernels.dispatch import run_outside
 from wgpui_kernels.ops.attention import ATTENTION, attention
 from wgpui_kernels.ops.linear import linear, linear_by_weight
 from wgpui_kernels.ops.modulated_norm import modulated_norm
 from wgpui_kernels.ops.pointwise import swiglu_
-from wgpui_models.routing.binding import Forward, has_hooks, routed, stock_forward
+from wgpui_models.routing.binding import Forward, is_routed, routed, stock_forward
 from wgpui_models.routing.projections import Rope
 
 # (attention layer, q, k, rope): from the projections to q, k and any gate, as [batch, tokens, heads, head_dim].
@@ -42,8 +41,8 @@ def takes_cache(cache: Cache | None) -> bool:
 def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """k and v are [batch, heads, tokens, head_dim], as the cache has them."""
     args = q, k.transpose(1, 2), v.transpose(1, 2)
-    if mask is None:  # a whole prompt, or one token after it
-        return attention(*args, causal=q.shape[1] == k.shape[2], scale=layer.scaling)
+    if mask is None or mask.ndim == 2:  # transformers gives none for a whole prompt, or for one token after it
+        return attention(*args, key_mask=mask, causal=True, scale=layer.scaling)
 
     def masked() -> Tensor:
         return sdpa_attention_forward(layer, q.transpose(1, 2), k, v, mask, scaling=layer.scaling)[0]
@@ -98,24 +97,23 @@ def layers_of(text: Any) -> list[Any]:
     return list(text.layers)[: text.config.num_hidden_layers]
 
 
-def rehearse_prompt(text: Any) -> tuple[list[Any], DynamicCache]:
-    """Run one decoder layer of each kind. Returns those layers, and the cache that they filled."""
-    layers = list({type(mixer_of(layer)): layer for layer in layers_of(text)}.values())
-    like, cache = text.embed_tokens.weight, DynamicCache(config=text.config)
-    tokens, table = like.new_zeros(1, 2, like.shape[1]), like.new_zeros(1, 2, 2 * len(text.rotary_emb.inv_freq))
-    for layer in layers:
-        layer(tokens, position_embeddings=(table, table), cache=cache)
-    return layers, cache
+def rotary_tables(text: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Positions in time, height and width may follow the text's own."""
+    return text.rotary_emb(x, position_ids[-3:] if position_ids.ndim == 3 else position_ids)
 
 
-@routed
-def text_model(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stock code makes the masks and calls the layers, once their compiles have started together."""
+def is_plain_linear(layer: nn.Module, like: Tensor) -> bool:
+    if type(layer) is not nn.Linear:
+        return False
+    weight, bias = map(layer._parameters.get, ("weight", "bias"))
+    return bias is None and type(weight) is nn.Parameter and weight.dtype is like.dtype and weight.device == like.device
 
-    def rehearse() -> None:
-        if not has_hooks(list(self.modules())[1:]):
-            rehearse_prompt(self)
 
-    like = self.embed_tokens.weight
-    kernels.compile_ahead((self.config.model_type, like.shape), like, rehearse)
-    return stock_forward(self, *args, **kwargs)
+def is_plain(text: Any) -> bool:
+    """Whether its layers are routed and its projections only multiply, so that a graph can stand in for them."""
+    like, rope = text.embed_tokens.weight, text.rotary_emb.rope_type
+    if text.training or "dynamic" in rope or rope == "longrope":  # those read the position on the host
+        return False
+    parts = [text.norm, *(part for layer in layers_of(text) for part in layer._modules.values())]
+    projections = [child for part in parts for name, child in part._modules.items() if "proj" in name]
+    return all(map(is_routed, parts)) and all(is_plain_linear(layer, like) for layer in projections)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.cache_utils import LinearAttentionLayer
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from wgpui_kernels.ops.causal_conv1d import causal_conv1d_
@@ -15,7 +14,7 @@ from wgpui_kernels.ops.head_norm import gated_rms_norm
 from wgpui_kernels.ops.linear import is_bare, linear
 from wgpui_kernels.ops.rms_norm_rope import rms_norm_rope_
 from wgpui_models.routing.binding import Routes, routed, stock_forward
-from wgpui_models.routing.language import layers
+from wgpui_models.routing.language import dynamic_cache, layers
 from wgpui_models.routing.language.routes import language_routes
 from wgpui_models.routing.language.token_step import Family, Step, attention_step
 from wgpui_models.routing.projections import Rope
@@ -73,17 +72,13 @@ def _fresh_states(layer: Any, like: Tensor, sequences: int) -> tuple[Tensor, Ten
 
 
 def _cached_states(layer: Any, qkv: Tensor, cached: Any) -> tuple[Tensor, Tensor]:
-    """The cache layer's own, counted as having read `qkv`. Its methods would copy them, and wait for the GPU."""
+    """The cache layer's own, counted as having read `qkv`."""
     if cached.has_previous_state[0]:
-        states = cached.conv_states[0].contiguous(), cached.recurrent_states[0].contiguous()
+        conv_state, state = (tensor.contiguous() for tensor in dynamic_cache.held_by(cached))
     else:
-        states = _fresh_states(layer, qkv, len(qkv))
-        cached.dtype, cached.device, cached.conv_kernel_size[0] = qkv.dtype, qkv.device, layer.conv_kernel_size
-        cached.is_conv_states_initialized[0] = cached.is_recurrent_states_initialized[0] = True
-        cached.has_previous_state[0] = True
-    cached.conv_states[0], cached.recurrent_states[0] = states
-    cached.cumulative_length_linear.add_(qkv.shape[1])
-    return states
+        conv_state, state = _fresh_states(layer, qkv, len(qkv))
+    dynamic_cache.hold(cached, conv_state, state, int(cached.get_seq_length()) + qkv.shape[1])
+    return conv_state, state
 
 
 @routed
@@ -93,8 +88,8 @@ def _delta_net(
     offsets, cached = kwargs.get("cu_seq_lens_q"), None
     usual = layers.takes_cache(cache) and type(self.conv1d) is nn.Conv1d and is_bare(self.conv1d)
     if usual and cache is not None:
-        cached = cache.layers[self.layer_idx]  # one that records its past wants the state after each token
-        usual = type(cached) is LinearAttentionLayer and not cached.record_past and offsets is None
+        cached = cache.layers[self.layer_idx]
+        usual = dynamic_cache.keeps_last_state(cached) and offsets is None
     if not usual or "cache_params" in kwargs:
         named = kwargs if cache is None else kwargs | {"cache": cache}
         return stock_forward(self, hidden_states, attention_mask=attention_mask, **named)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from wgpui_models.routing.binding import Forward, Routes, Unknown, expect
-from wgpui_models.routing.language import layers
+from wgpui_models.routing.language import layers, prompt
 from wgpui_models.routing.language.generation import generation_methods
 from wgpui_models.routing.language.token_step import Family
 
@@ -21,7 +21,7 @@ def language_routes(model: Any, family: Family, decoder_layer: type, forwards: d
         if name.endswith(("attn", "mlp", "norm")) and type(module) not in forwards:
             raise Unknown(f"its {name} is a {type(module).__name__}, which the routing doesn't know")
     found = {module: forwards[type(module)] for module in text.modules() if type(module) in forwards}
-    found[text] = layers.text_model
+    found[text] = prompt.text_model
     if type(model.lm_head) is nn.Linear:
         found[model.lm_head] = layers.logits
     return Routes(found, methods={model: generation_methods(family)})

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers.cache_utils import DynamicLayer
 
 from wgpui_kernels.ops.layout import power_of_two
+from wgpui_models.routing.language.dynamic_cache import attends, held_by, hold
 
 ROOM = 512  # tokens that a cache can take at least, after those that it starts with
 MAX_KEPT_BYTES = 3 * 2**26
@@ -17,29 +17,21 @@ MAX_KEPT_BYTES = 3 * 2**26
 _kept: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def _attends(layer: Any) -> bool:
-    return type(layer) is DynamicLayer
-
-
-def _tensors(layer: Any) -> tuple[Tensor, ...]:
-    return (layer.keys, layer.values) if _attends(layer) else (layer.conv_states[0], layer.recurrent_states[0])
-
-
 def _layout(layers: Sequence[Any]) -> Hashable:
     """All but the number of tokens."""
     shapes = [
         (tensor.shape[:2], tensor.shape[-1], tensor.dtype, tensor.device)
         for layer in layers
-        for tensor in _tensors(layer)
+        for tensor in held_by(layer)
     ]
     return torch.is_inference_mode_enabled(), *shapes
 
 
 def _allocate(layer: Any, capacity: int) -> tuple[Tensor, ...]:
-    if _attends(layer):
+    if attends(layer):
         batch, heads, _, head_dim = layer.keys.shape
         return (layer.keys.new_empty(batch, capacity, 2, heads, head_dim),)
-    return tuple(state.new_empty(state.shape) for state in _tensors(layer))
+    return tuple(state.new_empty(state.shape) for state in held_by(layer))
 
 
 class StaticCache:
@@ -67,19 +59,13 @@ class StaticCache:
             if len(states) == 1:
                 states[0].zero_()  # a masked NaN would still spoil PyTorch's attention
         ours = [tensor for states in self.states for tensor in self._filled(states)]
-        torch._foreach_copy_(ours, [tensor for layer in layers for tensor in _tensors(layer)])
+        torch._foreach_copy_(ours, [tensor for layer in layers for tensor in held_by(layer)])
 
     def give_back(self, layers: Sequence[Any], *, copy: bool) -> None:
         """Bring the layers up to date. Unless they get a copy, they hold no memory of their own."""
         for layer, states in zip(layers, self.states, strict=True):
-            tensors = self._filled(states)
-            if copy:
-                tensors = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
-            if _attends(layer):
-                layer.keys, layer.values = tensors
-            else:
-                layer.conv_states[0], layer.recurrent_states[0] = tensors
-                layer.cumulative_length_linear.fill_(self.length)
+            first, second = (tensor.clone() if copy else tensor for tensor in self._filled(states))
+            hold(layer, first, second, self.length)
 
 
 def _memory(model: Any) -> torch.UntypedStorage:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from wgpui_kernels.ops.token_attention import token_attention
 from wgpui_kernels.ops.token_linear import token_linear
-from wgpui_models.routing.language.layers import Heads, mixer_of, rope_of
+from wgpui_models.routing.language.layers import Heads, mixer_of, rope_of, rotary_tables
 from wgpui_models.routing.language.static_cache import StaticCache
 from wgpui_models.routing.projections import Rope
 
@@ -59,8 +59,7 @@ def next_logits(
     """Moves the cache's `place` on, and leaves its `length` to the caller."""
     text = model.get_decoder()
     x = text.embed_tokens(input_ids)
-    # Positions in time, height and width may follow the text's own.
-    rope = rope_of(*text.rotary_emb(x, position_ids[-3:] if position_ids.ndim == 3 else position_ids))
+    rope = rope_of(*rotary_tables(text, x, position_ids))
     for layer, states in zip(layers, cache.states, strict=True):
         mixer, mlp = mixer_of(layer), layer.mlp
         x = family.mixers[type(mixer)](mixer, Step(x, family.norm(layer.input_layernorm), rope, cache), *states)
