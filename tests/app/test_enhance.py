@@ -1,16 +1,12 @@
-"""The prompt enhancer as users meet it: its jobs, `generate --enhance`, and the button in Chromium."""
+"""The prompt enhancer as users meet it: its jobs and `generate --enhance`. test_generate_page.py has its button."""
 
 import json
 import re
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
-from playwright.sync_api import expect
 
 from support import tiny_enhancer
-from support.browsing import choose, open_tab, run_by_clicking
-from support.running_app import running_app
 from wgpui import enhancing, generation
 from wgpui.cli import main
 from wgpui.compare import request as comparison
@@ -109,43 +105,3 @@ def test_an_edited_rewrite_keeps_its_origin_and_a_new_text_does_not():
     session.running = 1
     with pytest.raises(Refusal, match="still writing"):
         session.origins(Request(prompt="A red"))
-
-
-def test_the_button_enhances_a_prompt_with_the_real_smollm2(page, home, store, tmp_path):
-    cache, name = tmp_path / "cache", "models--" + tiny_enhancer.real_smollm2().repo.replace("/", "--")
-    cache.mkdir()
-    with running_app(home, HF_HUB_CACHE=str(cache)) as app:
-        page.goto(app.url)
-        prompt, row = page.get_by_label("Prompt", exact=True), page.locator("#enhance-prompt")
-        button = {text: row.get_by_role("button", name=text) for text in ("Enhance", "Cancel", "Undo")}
-        expect(page.locator("#plan")).not_to_be_empty()
-        prompt.fill(idea := "a <b>red</b> circle moving left")
-        button["Enhance"].click()
-        choose(page, page.get_by_label("Language model"), "SmolLM2 135M (272.4 MB)")
-        expect(page.get_by_role("button", name="Download 272.4 MB · licence: Apache-2.0")).to_be_visible()
-        assert store.recent() == []
-
-        (cache / name).symlink_to(Path(constants.HF_HUB_CACHE) / name)
-        button["Enhance"].click()
-        expect(prompt).to_have_value(re.compile("moving left. The"))
-        button["Cancel"].click()
-        expect(row).to_contain_text("Cancelled.")
-        expect(prompt).to_have_value(idea)
-
-        text = run_by_clicking(button["Enhance"], store, "enhance").result["text"]
-        assert re.fullmatch(r"A <b>red</b> circle moving left\. The .+ The camera .+", text)
-        expect(button["Undo"]).to_be_visible()
-        expect(prompt).to_have_value(text)
-        prompt.fill(edited := f"{text} Snow falls.")
-        page.get_by_role("button", name="More settings").click()
-        page.get_by_label("Steps", exact=True).fill("1")
-        job = run_by_clicking(page.locator("#generate"), store, "generate")
-        assert (job.request["request"]["prompt"], job.request["enhanced"]["prompt"]["original"]) == (edited, idea)
-        expect(page.locator("#figures")).to_contain_text(edited)
-        expect(page.locator("#figures .origin q")).to_have_text(idea)
-        button["Undo"].click()
-        expect(prompt).to_have_value(idea)
-
-        open_tab(page, "Kernels").get_by_label("Job").click()
-        page.get_by_role("option", name=re.compile("Enhancing")).click()
-        expect(page.locator("#run-caption")).to_contain_text(re.compile(r"SmolLM2 135M.*\d+ tokens read", re.DOTALL))

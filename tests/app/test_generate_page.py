@@ -12,7 +12,8 @@ import pytest
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
-from support import mock_hub, tiny_families, tiny_pipelines
+from support import mock_hub, single_files, tiny_enhancer, tiny_families, tiny_pipelines
+from support.browsing import choose, open_tab, run_by_clicking
 from support.running_app import run_command, running_app, wait_for
 from wgpui import generation
 from wgpui.home import Home
@@ -38,6 +39,7 @@ def app(tmp_path_factory):
         hub.publish("someone/tiny-wan", tiny_pipelines.folder())
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "0"}
         with running_app(home, cwd=folder, GRADIO_ALLOWED_PATHS=str(folder), **variables) as app:
+            app.hub = hub
             yield app
 
 
@@ -182,6 +184,72 @@ def test_the_controls_follow_the_model_and_its_sound_plays(page, app, store):
     expect(page.get_by_label("Steps", exact=True)).to_have_value("20")
     expect(page.locator("#start-image")).to_be_hidden()
     expect(page.locator("#plan")).to_contain_text("fps) · 20 steps, guidance 4 ·")
+
+
+def test_the_real_smollm2_is_downloaded_on_consent_and_enhances_a_prompt(page, app, store):
+    app.hub.publish(*tiny_enhancer.real_smollm2())
+    open_page(page, app, store)
+    pick(page, "Starter (built in)")
+    prompt, row = page.get_by_label("Prompt", exact=True), page.locator("#enhance-prompt")
+    button = {text: row.get_by_role("button", name=text) for text in ("Enhance", "Cancel", "Undo")}
+    fill(page, prompt=(idea := "a <b>red</b> circle moving left"), steps=1, seed=3)
+    last = store.recent()[0]
+    button["Enhance"].click()
+    choose(page, page.get_by_label("Language model"), "SmolLM2 135M (272.4 MB)")
+    download = page.get_by_role("button", name="Download 272.4 MB · licence: Apache-2.0")
+    expect(download).to_be_visible()
+    assert store.recent()[0] == last
+    download.click()
+    expect(prompt).to_have_value(re.compile("^A <b>"))
+    button["Cancel"].click()
+    expect(row).to_contain_text("Cancelled.")
+    expect(prompt).to_have_value(idea)
+
+    text = run_by_clicking(button["Enhance"], store, "enhance").result["text"]
+    assert re.fullmatch(r"A <b>red</b> circle moving left\. The .+ The camera .+", text)
+    expect(row).to_contain_text("Written with seed 3.")
+    expect(prompt).to_have_value(text)
+    prompt.fill(edited := f"{text} Snow falls.")
+    run_by_clicking(page.locator("#generate"), store, "generate")
+    expect(page.locator("#figures .prompt")).to_have_text(edited)
+    expect(page.locator("#figures .origin q")).to_have_text(idea)
+    button["Undo"].click()
+    expect(prompt).to_have_value(idea)
+
+
+def test_files_in_an_added_folder_are_listed_used_and_deleted(page, app, store, tmp_path):
+    pipe, folder = single_files.wan()
+    single_files.save(single_files.original(pipe.transformer, single_files.WAN_DENOISER), tmp_path / "dit.safetensors")
+    single_files.write_lora(lora := tmp_path / "loras" / '<i>"lightx2v.safetensors', pipe.transformer)
+    open_page(page, app, store)
+    models = open_tab(page, "Models")
+    models.get_by_label("Folder to add").fill(str(tmp_path))
+    models.get_by_role("button", name="Add folder").click()
+    expect(page.locator("#on-disk")).to_contain_text(lora.name)
+
+    open_tab(page, "Generate")
+    name_model(page, folder)
+    page.get_by_role("button", name="LoRAs, your own files").click()
+    choose(page, page.get_by_label("LoRA 1"), lora.name)
+    page.get_by_label("Single files").click()
+    page.get_by_role("option", name="dit.safetensors").click()
+    page.keyboard.press("Escape")
+    page.get_by_label("Strength", exact=True).first.fill("0.5")
+    fill(page, prompt="red", width=32, height=32, frames=5)
+    expect(page.get_by_label("Steps", exact=True)).to_have_attribute("placeholder", "4")
+    request = run_by_clicking(page.locator("#generate"), store, "generate").request["request"]
+    assert request["model"].endswith("dit.safetensors")
+    assert (request["loras"], request["steps"]) == ([{"path": str(lora), "strength": 0.5, "expert": None}], 4)
+
+    delete = open_tab(page, "Models").get_by_role("row").filter(has_text=lora.name).get_by_role("button")
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    delete.click()
+    page.once("dialog", lambda dialog: dialog.accept())
+    run_by_clicking(delete, store, "remove")
+    expect(page.locator("#on-disk")).not_to_contain_text(lora.name)
+    assert (lora.exists(), len(store.recent("remove"))) == (False, 1)
+    # A page opens on the last request, whose LoRA is gone.
+    generation.submit(store, generation.plan(Request(str(tiny_pipelines.folder()), "red", **tiny_pipelines.SMALL)))
 
 
 def test_a_reload_finds_the_running_job_and_cancel_stops_it(page, app, store):

@@ -66,6 +66,7 @@ class RunningApp:
     port: int
     process: subprocess.Popen
     log: Path
+    hub: object = None  # the mock that it downloads from
 
     @property
     def url(self):

@@ -1,8 +1,10 @@
 """A tiny Qwen3.5 of the real classes, saved as the published ones are, and the real SmolLM2 where it can be had."""
 
-import functools
 import itertools
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,6 @@ from tokenizers import pre_tokenizers
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from wgpui_models.enhancer import catalog
-from wgpui_models.errors import Refusal
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>", "<think>", "</think>"]
 WORDS = ["secret", "plan", "A", "red", "fox", "leaps", "high.", "I", "cannot", "help"]
@@ -74,16 +75,12 @@ def save(folder, script=None, template=TEMPLATE):
     return folder
 
 
-@functools.cache
-def _download_smollm2():
-    try:
-        catalog.download(catalog.ENHANCERS["smollm2-135m"])
-    except Refusal as refusal:
-        return str(refusal)
-    return None
-
-
 def real_smollm2():
-    if why_not := _download_smollm2():
-        pytest.skip(why_not)
-    return catalog.ENHANCERS["smollm2-135m"]
+    """Its repository and folder. In a process of its own, since this one may be pointed at a mock hub."""
+    repo = catalog.ENHANCERS["smollm2-135m"].repo
+    files = ["*config.json", "tokenizer.json", "model.safetensors"]
+    fetch = f"import huggingface_hub as hub; print(hub.snapshot_download({repo!r}, allow_patterns={files}))"
+    fetched = subprocess.run([sys.executable, "-c", fetch], capture_output=True, text=True, check=False)
+    if fetched.returncode:
+        pytest.skip(f"{repo} cannot be downloaded: {fetched.stderr.strip().splitlines()[-1]}")
+    return repo, Path(fetched.stdout.strip())

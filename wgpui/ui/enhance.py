@@ -2,7 +2,7 @@
 
 import difflib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -111,7 +111,9 @@ class Enhance:
             with markup.refusals_shown():
                 name, session.awaiting_download = session.awaiting_download, None
                 job = any_model.submit_download(self.services.store, catalog.resolve(chosen))
-                job = yield from self._follow(name or "prompt", session, job, {self.download: gr.update(visible=False)})
+                job = yield from self._follow(
+                    name or "prompt", session, job, lambda: {self.download: gr.update(visible=False)}
+                )
                 yield self._idle(name or "prompt", session, self._ending(job)) | self._about(chosen)
             if name and job.state is State.DONE:
                 yield from enhance(name, session, chosen, *values)
@@ -138,23 +140,25 @@ class Enhance:
             return
         store = self.services.store
         job = enhancing.submit(store, planned, vram=load_preferences(store.home).vram)
-        job = yield from self._follow(name, session, job, self._picker(session, False))
-        if job.state is not State.DONE:
-            yield self._idle(name, session, self._ending(job), value=before)
-            return
-        session.takes.setdefault(name, []).append(Take(before, job.result["text"], enhancing.origin(job)))
-        yield self._idle(name, session, _credit(session.takes[name][-1], planned.notes), value=job.result["text"])
+        job = yield from self._follow(name, session, job, lambda: self._picker(session, False))
+        text, status = before, self._ending(job)
+        if job.state is State.DONE:
+            session.takes.setdefault(name, []).append(take := Take(before, job.result["text"], enhancing.origin(job)))
+            text, status = take.text, _credit(take, planned.notes)
+        yield self._idle(name, session, status, value=text) | self._picker(session, False) | self._about(chosen)
 
-    def _follow(self, name: str, session: Session, job: Job, first: Changes) -> Any:
-        """Yields changes, and returns the ended job. A closed tab cancels a rewrite, which nobody would read."""
+    def _follow(
+        self, name: str, session: Session, job: Job, also: Callable[[], Changes]
+    ) -> Generator[Changes, None, Job]:
+        """Each yield says everything, since a busy browser skips some. A closed tab cancels a rewrite."""
         row, store, shown = self.rows[name], self.services.store, ("", "")
         session.running = job.id
         try:
-            busy = {row.start: gr.update(visible=False), row.undo: gr.update(visible=False)}
-            yield first | busy | {row.cancel: gr.update(visible=True), row.box: gr.update(interactive=False)}
             while (job := store.get(job.id)).active:
                 if (now := (status_text(store, job), job.progress.draft)) != shown:
-                    yield {row.status: _line(now[0])} | ({row.box: now[1]} if now[1] else {})
+                    draft: dict[str, Any] = {"value": now[1]} if now[1] else {}
+                    buttons = {one: gr.update(visible=one is row.cancel) for one in (row.start, row.cancel, row.undo)}
+                    yield buttons | {row.status: _line(now[0]), row.box: gr.update(interactive=False, **draft)} | also()
                     shown = now
                 time.sleep(POLL_SECONDS)
         finally:
@@ -228,4 +232,4 @@ def _line(text: str) -> Markup:
 
 
 def _credit(take: Take, notes: Sequence[str] = ()) -> Markup:
-    return _line(" ".join([f"Written by {take.origin['enhancer']} with seed {take.origin['seed']}.", *notes]))
+    return _line(" ".join([f"Written with seed {take.origin['seed']}.", *notes]))

@@ -109,7 +109,7 @@ class ModelPicker:
         models = [one for one in found if one.kind in ("pipeline", "checkpoint", "denoiser") and not one.problem]
         return [
             *((spec.title, spec.name) for spec in (*STARTERS, *REAL_MODELS)),
-            *((f"{one.title} · {one.what}", one.name) for one in models if one.name not in CATALOG),
+            *((one.title, one.name) for one in models if one.name not in CATALOG),
             *((f"Prompt enhancer: {row.title}", row.name) for row in ENHANCERS.values() if self.with_enhancers),
             ("A folder or a hub id…", OTHER),
             *((resolve(SYNTHETIC + spec.name).title, SYNTHETIC + spec.name) for spec in REAL_MODELS),

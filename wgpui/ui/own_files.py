@@ -43,7 +43,7 @@ class OwnFiles:
         self.fields: dict[str, Any] = {}
         self.rows: list[gr.Row] = []
         with gr.Accordion(
-            "LoRAs and your own files", open=False, visible=False, elem_classes="own-files"
+            "LoRAs, your own files and fp8", open=False, visible=False, elem_classes="own-files"
         ) as self.panel:
             with gr.Column() as self.for_files:
                 self._add_loras()
