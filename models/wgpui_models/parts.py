@@ -141,12 +141,15 @@ class Parts:
         path = self._paths[name]
         with self._reading(name):
             model_class = self.components[name].class_for(self._config(name))
+            # On a GPU, transformers would otherwise fetch kernels from the hub and run them.
+            own_code = {"use_kernels": False} if issubclass(model_class, transformers.PreTrainedModel) else {}
             model, report = model_class.from_pretrained(
                 path,
                 dtype=self.dtype(name),
                 device_map=None if home == CPU else {"": home},
                 use_safetensors=True,
                 output_loading_info=True,
+                **own_code,
             )
         if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave these random or empty
             raise Refusal(

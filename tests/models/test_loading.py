@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from support import tiny_pipelines
@@ -56,6 +57,13 @@ def test_sixteen_bits_spare_what_needs_fp32(source, dtype):
     assert pipe.transformer.rope.freqs_cos.dtype == pipe.transformer.blocks[0].scale_shift_table.dtype == torch.float32
     assert dtypes(pipe.vae.decoder) == dtypes(pipe.vae.post_quant_conv) == {dtype}
     assert dtypes(pipe.vae.encoder) == dtypes(pipe.vae.quant_conv) == {pipe.vae.dtype} == {torch.float32}
+
+
+def test_transformers_is_never_left_to_fetch_kernels(monkeypatch):
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *_a, **_k: asked.append(use))
+    load(resolve(tiny_pipelines.folder("i2v")))
+    assert asked == [False, False]
 
 
 def test_loading_reports_progress_routes_and_can_be_undone():

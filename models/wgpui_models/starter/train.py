@@ -17,6 +17,7 @@ from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipe
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import UMT5EncoderModel
 
 from wgpui_models import starter
 from wgpui_models.starter.data import Painter, captions
@@ -159,7 +160,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
 def score(folder: Path, device: torch.device, count: int, sheet: Path | None) -> None:
     """Run the saved pipeline on the first `count` prompts, and read each video back."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    pipe: Any = WanPipeline.from_pretrained(folder, dtype=dtype).to(device)
+    encoder = UMT5EncoderModel.from_pretrained(folder / "text_encoder", dtype=dtype, use_kernels=False)
+    pipe: Any = WanPipeline.from_pretrained(folder, text_encoder=encoder, dtype=dtype).to(device)
     pipe.set_progress_bar_config(disable=True)
     scenes = starter.SCENES[:count]
     videos = pipe(

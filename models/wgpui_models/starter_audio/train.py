@@ -23,6 +23,7 @@ from diffusers import (
 )
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import Qwen3Model
 
 from wgpui_models import starter_audio as starter
 from wgpui_models.starter.optimise import optimise, to_saved_form
@@ -160,7 +161,8 @@ def train(options: argparse.Namespace) -> None:
 
 def score(folder: Path, lengths: list[float], seeds: int) -> None:
     """Run the saved pipeline on every prompt, and listen to each result."""
-    pipe: Any = AceStepPipeline.from_pretrained(folder, dtype=torch.float32)
+    encoder = Qwen3Model.from_pretrained(folder / "text_encoder", dtype=torch.float32, use_kernels=False)
+    pipe: Any = AceStepPipeline.from_pretrained(folder, text_encoder=encoder, dtype=torch.float32)
     pipe.set_progress_bar_config(disable=True)
     tones = starter.TONES * seeds
     for seconds in lengths:
