@@ -33,7 +33,8 @@ def refusal(target: Target, *args: Any) -> str | None:
 def reservation(
     target: Target, large: bool, q: Tensor, k: Any, v: Any, key_mask: Any, causal: bool, window: int, scale: float
 ) -> str | None:
-    if window >= 0 and q.dtype != torch.float32:  # PyTorch needs a dense mask, and works out what that hides
+    banded = window >= 0 or (causal and key_mask is not None)
+    if banded and q.dtype != torch.float32:  # PyTorch needs a dense mask, and works out what that hides
         return None
     return "PyTorch's fused attention is kept until a tuning finds Triton faster"
 

@@ -3,8 +3,11 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 CHUNK_SCORES = 2**27  # elements of the score matrix, or of a dense mask, that may exist at once
+# cuDNN makes a plan for each new length, which takes far longer than a prompt's attention.
+UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _visible(q: Tensor, k: Tensor, first: int, key_mask: Tensor | None, causal: bool, window: int) -> Tensor | None:
@@ -59,8 +62,9 @@ def native(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: boo
         k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], 2) for tensor in (k, v))
     if window < 0 and not causal:
         return _sdpa(q, k, v, _visible(q, k, 0, key_mask, False, -1), scale).contiguous()
-    if window < 0 and key_mask is None and q.shape[1] == k.shape[1]:
-        return _sdpa(q, k, v, None, scale, causal=True).contiguous()
+    if window < 0 and key_mask is None and q.shape[1] in (1, k.shape[1]):
+        with sdpa_kernel(UNPLANNED):
+            return _sdpa(q, k, v, None, scale, causal=q.shape[1] > 1).contiguous()
     return _by_chunks(q, k, v, key_mask, causal, window, scale)
 
 
