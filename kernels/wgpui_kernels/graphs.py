@@ -1,6 +1,7 @@
 """Replays a call that is bound by its launches as one CUDA graph, from a bounded cache."""
 
 import logging
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -76,6 +77,7 @@ class _Cache:
 
 
 _cache = _Cache()
+_in_use = threading.Lock()  # a graph has one set of inputs and outputs
 
 
 def _switches() -> Hashable:
@@ -96,6 +98,23 @@ def can_replay(like: Tensor) -> bool:
     return not (dispatch.is_watched() or torch.cuda.is_current_stream_capturing())
 
 
+def _graph_for(entry: _Entry, run: Callable[..., Any], args: list[Any]) -> Graph | None:
+    if entry.refused:
+        return None
+    timed = bool(recorder.active) and entry.timeline is None
+    if entry.graph and not timed:
+        return entry.graph
+    try:
+        graph = Graph(run, args, timed)
+    except RuntimeError as error:  # a fault in the call itself shows again when it runs plainly
+        entry.refused = True
+        logger.info("A call runs without a CUDA graph, as capturing it failed with %s", first_line(error))
+        return None
+    if not timed:  # events slow a graph down
+        _cache.keep(entry, graph)
+    return graph
+
+
 def replayed(run: Callable[..., Any], args: Any, *, owner: object, state: Hashable = (), key: Hashable = ()) -> Any:
     """`run(*args)`, as a graph from the second call with the same `key` and layout of `args`.
 
@@ -110,28 +129,16 @@ def replayed(run: Callable[..., Any], args: Any, *, owner: object, state: Hashab
     if not all(isinstance(leaf, Hashable) for leaf in leaves):
         return run(*args)
     signature = id(owner), key, policy(), _switches(), structure, tuple(map(_layout, leaves)), tensors[0].device
-    entry = _cache.find(owner, state, signature)
+    with _in_use:
+        entry = _cache.find(owner, state, signature)
+        if entry and (graph := _graph_for(entry, lambda *given: run(*tree_unflatten(given, structure)), leaves)):
+            result = graph.replay(tensors, entry.timeline)
+            entry.timeline = entry.timeline or graph.timeline
+            return result
+    result = run(*args)
     if entry is None:  # a first call compiles its kernels and plans its library calls, which no capture may
-        result = run(*args)
-        _cache.add(owner, state, signature)
-        return result
-    if entry.refused:
-        return run(*args)
-    timed = bool(recorder.active) and entry.timeline is None
-    graph = None if timed else entry.graph
-    if graph is None:
-        try:
-            graph = Graph(lambda *given: run(*tree_unflatten(given, structure)), leaves, timed)
-        except RuntimeError as error:  # a fault in the call itself shows again below
-            entry.refused = True
-            logger.info("A call runs without a CUDA graph, as capturing it failed with %s", first_line(error))
-    if graph is None:
-        return run(*args)
-    result = graph.replay(tensors, entry.timeline)
-    if timed:  # its events slow it down, so it is not kept
-        entry.timeline = graph.timeline
-    elif entry.graph is None:
-        _cache.keep(entry, graph)
+        with _in_use:
+            _cache.add(owner, state, signature)
     return result
 
 

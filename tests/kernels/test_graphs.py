@@ -1,6 +1,7 @@
 """CUDA graph replay: the same results as plain calls, from a cache that is bounded and never stale."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -191,6 +192,15 @@ def test_a_call_that_cannot_be_captured_runs_plainly_and_spoils_nothing():
     assert layers.settle().is_replayed()
     assert kernels.set_aside() == {}
     torch.cuda.empty_cache()
+
+
+@on_gpu
+def test_threads_that_share_a_graph_get_their_own_results():
+    layers = Layers().settle()
+    inputs = [layers.noise() for _ in range(300)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(layers, inputs))
+    assert all(torch.equal(result["sum"], layers.plain(x)["sum"]) for x, result in zip(inputs, results, strict=True))
 
 
 @on_gpu
