@@ -145,6 +145,10 @@ class Probes:
     def recorded(self, name: str, switch: Switch, peak_vram: dict[str, int]) -> dict[str, Any]:
         """One more pass of each part, kernel by kernel. It has a clock of its own, so that its parts add up."""
         self.context.progress("recording_kernels", detail=name)
+        if graphs.held_bytes():  # a graph's first recorded replay captures it again, to time its ops
+            with switch(), self.watching():
+                for part in self.calls:
+                    self.run(part)
         stage_seconds = {}
         with switch(), self.watching() as log:
             for part in self.calls:

@@ -88,6 +88,7 @@ def _from_folder(spec: Enhancer, device: torch.device, dtype: torch.dtype) -> Lo
             dtype=dtype,
             device_map=None if device.type == "cpu" else {"": device},
             use_safetensors=True,
+            use_kernels=False,  # or on a GPU it downloads kernels from the hub, and swaps them into the layers
             trust_remote_code=False,
             output_loading_info=True,
         )
