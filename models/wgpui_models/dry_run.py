@@ -12,6 +12,7 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn.attention import flex_attention as flex
 from torch.utils._pytree import tree_map_only
 
 import wgpui_kernels as kernels
@@ -31,7 +32,8 @@ from wgpui_models.spec import ModelSpec
 
 Turn = tuple[str, str | None]  # a stage, and the part that is running in it
 TEXT_LAYERS = 24
-SCHEDULER_LATENTS = 3  # a multistep scheduler's history, which fills only after the first step
+FRAME_BYTES = 2 * 3 * 8  # a pixel: two frames, twice in fp32, on their way to bytes
+SCHEDULER_LATENTS = 6  # in fp32: earlier predictions and a multistep scheduler's history, which the first call lacks
 
 
 class Sketch:
@@ -90,12 +92,18 @@ class Needs:
         filters.forget(modules)
         self._ledger = Ledger([*modules.parameters(), *modules.buffers(), *tensors_in(given)])
         policy = kernels.use("stock" if self.family == "stock" else "auto")
+        real_flex, flex.flex_attention = flex.flex_attention, self._flex_attention
         try:
             with policy, torch.no_grad(), torch.random.fork_rng([]), rehearsing(self._stand_in), self._ledger:
                 yield self._ledger
         finally:
-            self.sketch.on_turn = lambda _: None
+            flex.flex_attention, self.sketch.on_turn = real_flex, lambda _: None
             self.sketch.family.reset(self.sketch.pipe)
+
+    def _flex_attention(self, query: Tensor, key: Tensor, *_: Any, **__: Any) -> Tensor:
+        """PyTorch's refuses the meta device. Where routing does not compile it, it holds every score, twice."""
+        scores = 8 * query.shape[:3].numel() * key.shape[2] if self.family == "stock" or self.target is None else 0
+        return self._ledger.count(torch.empty_like(query), scores)
 
     def _is_native(self, op: Op, args: Args) -> bool:
         """As the dispatch chooses before any tuning."""
@@ -135,9 +143,9 @@ class Needs:
             with self._counting() as ledger:
                 sketch.on_turn = self._change_turn
                 text = family.encode_text(sketch.pipe, job, torch.device("cpu"))
-                self.text_bytes, ledger.peak = ledger.live, ledger.live
+                self.text_bytes = ledger.live
                 if text:
-                    self._turn = "image" if has_source else "denoise", None
+                    self.begin("image" if has_source else "denoise", 1)
                 latents = family.denoise(sketch.pipe, job, text, source, self)
                 self._end_turn()
                 self._latents, sound = latents.main, latents.sound
@@ -189,21 +197,23 @@ class Needs:
         return found
 
     def _decoding(self, tile: int | None) -> tuple[Turn, int]:
-        """A tiled decode is one tile's, and the copies of the clip that diffusers holds as it joins them."""
+        """Tiles that are decoded apart take what one does, and the copies of the clip that are made in joining them."""
         sketch, job, family = self.sketch, self.job, self.sketch.family
         model = family.autoencoder(sketch.pipe, job)
         turn = "decode", next(name for name, module in sketch.modules.items() if module is model)
-        part = replace(job, width=min(job.width, tile), height=min(job.height, tile)) if tile else job
+        one_tile = tile is not None and family.decodes_tiles_apart(job)
+        part = replace(job, width=min(job.width, tile), height=min(job.height, tile)) if tile and one_tile else job
+        if tile and not one_tile:
+            family.start_tiling(model, job, tile)
         with self._counting() as ledger:
-            latents = torch.empty(family.latent_shape(sketch.pipe, part))
-            for piece in family.decode_pieces(sketch.pipe, part, latents[:, :, : family.STEADY_FRAMES]):
-                piece_bytes = piece.element_size()
-                del piece
+            latents = torch.empty(family.latent_shape(sketch.pipe, part))[:, :, : family.STEADY_FRAMES]
+            (piece_bytes,) = {piece.element_size() for piece in family.decode_pieces(sketch.pipe, part, latents)}
             before = ledger.live
             filters.forget(model)
             self.filters[turn] = before - ledger.live
-        if not tile or family.spec.audio:
-            return turn, ledger.peak
+        model.disable_tiling()
+        if not (tile and one_tile):
+            return turn, ledger.peak + FRAME_BYTES * job.width * job.height
         clip, stride = 3 * job.frames * job.width * job.height * piece_bytes, tile - TILE_OVERLAP
         tiles = clip
         for side in (job.width, job.height):

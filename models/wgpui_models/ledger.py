@@ -50,7 +50,7 @@ class Ledger(TorchFunctionMode):
 
     def count(self, result: Any, transient: int = 0) -> Any:
         """`transient` bytes were needed beside the result while it was made."""
-        for tensor in tensors_in((result,)):
+        for tensor in filter(torch._C._has_storage, tensors_in((result,))):  # under vmap, they have none
             memory = tensor.untyped_storage()
             if id(memory) not in self._seen:
                 self._seen.add(id(memory))

@@ -5,14 +5,16 @@ diffusers' group offloading pins a copy of every weight, and keeps no block resi
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from wgpui_models.transfer import Uploader, padded
+
+T = TypeVar("T")
 
 STACK = re.compile(r"(?:blocks?|layers)$")
 SLOTS = 2  # one block runs while the next arrives
@@ -52,23 +54,38 @@ def _bytes(modules: Iterable[nn.Module]) -> int:
     return sum(padded(weight.nbytes) for weight in _weights(modules))
 
 
+def large_layers_of(model: nn.Module) -> list[nn.Module]:
+    """Linear layers outside the blocks that would fill a good part of a block's slot, such as the timestep's."""
+    blocks = blocks_of(model)
+    slot, inside = max((_bytes([block]) for block in blocks), default=0), set(nn.ModuleList(blocks).modules())
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and layer not in inside]
+    return [layer for layer in layers if slot / 4 < _bytes([layer]) <= slot]
+
+
+def _streamed(blocks: Sequence[T], large_layers: Sequence[T], resident_blocks: int | None) -> list[T]:
+    if resident_blocks is None:
+        return []
+    streamed = [blocks[index] for index in streamed_among(len(blocks), resident_blocks)]
+    return streamed if resident_blocks else [*streamed, *large_layers]
+
+
 class Weights(NamedTuple):
     """A model's bytes."""
 
     total: int
     blocks: tuple[int, ...] = ()
+    large_layers: tuple[int, ...] = ()
     vocabulary: int = 0
     encoder: int = 0  # a VAE's
 
     @classmethod
     def of(cls, model: nn.Module) -> "Weights":
-        blocks = tuple(_bytes([block]) for block in blocks_of(model))
-        return cls(_bytes([model]), blocks, _bytes(vocabularies_of(model)), _bytes(encoder_of(model)))
+        blocks, layers = (tuple(_bytes([part]) for part in find(model)) for find in (blocks_of, large_layers_of))
+        return cls(_bytes([model]), blocks, layers, _bytes(vocabularies_of(model)), _bytes(encoder_of(model)))
 
     def visiting(self, resident_blocks: int | None, decoding: bool = False) -> int:
         """What a `Visit` takes of the GPU's memory."""
-        indices = [] if resident_blocks is None else streamed_among(len(self.blocks), resident_blocks)
-        streamed = [self.blocks[index] for index in indices]
+        streamed = _streamed(self.blocks, self.large_layers, resident_blocks)
         slots = min(SLOTS, len(streamed)) * max(streamed, default=0)
         return self.total - self.vocabulary - self.encoder * decoding - sum(streamed) + slots
 
@@ -92,8 +109,7 @@ class Visit:
 
     def arrive(self, model: nn.Module, resident_blocks: int | None, decoding: bool = False) -> None:
         """With `resident_blocks` None, none is streamed. Call `leave` even if this fails."""
-        blocks = [] if resident_blocks is None else blocks_of(model)
-        streamed = [blocks[index] for index in streamed_among(len(blocks), resident_blocks or 0)]
+        streamed = _streamed(blocks_of(model), large_layers_of(model), resident_blocks)
         absent = set(_weights([*streamed, *vocabularies_of(model), *(encoder_of(model) if decoding else ())]))
         self._homes = {weight: weight.data for weight in model.parameters()}
         staying = {weight: self._blank(weight) for weight in self._homes if weight not in absent}

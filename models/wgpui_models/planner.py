@@ -3,6 +3,7 @@
 import bisect
 import math
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -94,7 +95,7 @@ def preview(
         needs = _needs(spec, request, card, dtype)
         return _Options(needs, weights or needs.sketch.weights, card.budget)
 
-    with _lock:
+    with _lock, warnings.catch_warnings(action="ignore"):  # about values that a dry run makes up
         if plan := (asked := options(request)).fastest():
             return plan
         smaller = [_scaled(spec, request, share) for share in SMALLER]
@@ -142,7 +143,9 @@ class _Options:
         stage, running = turn
         stays = {name for name in self.weights if plan.placement.keeps_on_device(self.roles[name])}
         held = sum(self.weights[name].total for name in stays)
-        held += sum(size for other, size in self.needs.filters.items() if other[1] in stays and other != turn)
+        turns = list(self.needs.filters)
+        earlier = turns[: turns.index(turn)] if turn in turns else []
+        held += sum(self.needs.filters[other] for other in earlier if other[1] in stays)
         if running is None or running in stays:
             return held
         return held + self.weights[running].visiting(plan.resident_blocks_of(self.roles[running]), stage == "decode")

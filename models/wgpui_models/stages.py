@@ -108,7 +108,6 @@ class Run:
             if self.stage in ENCODING_TITLES:
                 self.require_finite(ENCODING_TITLES[self.stage], *filter(torch.is_tensor, arguments.values()))
                 self._advance(1)
-                self.loaded.residence.end_turn()
                 self.begin("denoise", job.steps)
             self._check_cancelled()
 
@@ -135,7 +134,6 @@ class Run:
             done += meter.share(output)
             self._advance(min(round(done), meter.total))
 
-        self.loaded.residence.end_turn()
         self.begin("decode", meter.total)
         self.loaded.bring_decoder(self.job)
         with watch(meter.module, after_call):
@@ -232,6 +230,8 @@ class Run:
 
     def begin(self, stage: str, total: int) -> None:
         self._end_stage()
+        if stage != self.source_stage:  # which may begin within the VAE's turn
+            self.loaded.residence.end_turn()
         if self.loaded.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.loaded.device)
         self.stage, self.stage_started, self.stage_total = stage, time.perf_counter(), total

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
-class _Ledger(TorchDispatchMode):
+class Ledger(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.live, self.peak = {}, 0
@@ -24,6 +24,6 @@ class _Ledger(TorchDispatchMode):
 
 
 def peak_bytes(call):
-    with _Ledger() as ledger:
+    with Ledger() as ledger:
         call()
     return ledger.peak

@@ -155,6 +155,10 @@ class Family(ABC):
         """The sides of tile to try for this job, largest first."""
         return tuple(side for side in TILES if side < max(job.width, job.height)) or TILES[-1:]
 
+    def decodes_tiles_apart(self, job: Job) -> bool:
+        """Whether each tile is decoded as if it were the whole frame."""
+        return self.spec.audio is None
+
     def start_tiling(self, model: Any, job: Job, side: int) -> None:
         model.enable_tiling(**tiling(side, side - TILE_OVERLAP, side - TILE_OVERLAP))
 

@@ -103,6 +103,9 @@ class Ltx2(LtxBase):
     def autoencoder(self, pipe: Any, job: Job) -> Any:
         return pipe.diffusion_decoder if _decodes_by_diffusion(job) else pipe.vae
 
+    def decodes_tiles_apart(self, job: Job) -> bool:
+        return not _decodes_by_diffusion(job)
+
     def start_tiling(self, model: Any, job: Job, side: int) -> None:
         scale, usual = model.spatial_compression_ratio, side - TILE_OVERLAP
         # A last tile that is one latent wide cannot be padded by reflection.

@@ -45,7 +45,8 @@ class Wan(Family):
             scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
             parts = {"tokenizer": None, "text_encoder": None, "scheduler": scheduler} | parts
             if "image_encoder" in parts:
-                parts["image_processor"] = transformers.CLIPImageProcessorPil()
+                side = parts["image_encoder"].config.image_size
+                parts["image_processor"] = transformers.CLIPImageProcessorPil(crop_size=side)
         if spec.start_image == "required":
             return WanImageToVideoPipeline(**parts, **spec.settings)
         return WanPipeline(**{name: part for name, part in parts.items() if "image" not in name}, **spec.settings)

@@ -155,6 +155,8 @@ def test_a_fine_split_holds_little_more_than_three_copies_of_the_tokens():
     work = tiny_wan.denoising(size=(1, 4, 16, 16), num_attention_heads=16, ffn_dim=1024, num_layers=1)
     route(work.model)
     tokens = 256 * 256 * 4
+    work()  # a kernel's first launch is laid out on meta tensors, which would be counted
     assert peak_bytes(work) > 7 * tokens
     with splitting.use(Split(16, 16, 8)):
+        work()
         assert peak_bytes(work) < 3.7 * tokens
