@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map_only
 
 import wgpui_kernels as kernels
 from support import single_files as files
@@ -25,6 +26,7 @@ from wgpui_models.request import Request, settle
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
 SMALL = Request(prompt="a red circle", seed=1, **tiny_pipelines.SMALL)
+PROBE = Request(width=64, height=64, frames=9)
 RULES = {"wan": files.WAN_DENOISER, "ltx": files.LTX_DENOISER, "ltx2": files.LTX_DENOISER}
 
 
@@ -47,15 +49,14 @@ def merged(model, *weighted):
 
 
 def call(loaded, *named, model=None):
-    """One denoiser call with these LoRAs, or of another model on the stock code."""
-    request = replace(SMALL, width=64, height=64, frames=9, steps=None, loras=list(named))
+    """One denoiser call with these LoRAs, or of an fp32 model on the stock code and the same inputs."""
+    request = replace(PROBE, loras=list(named))
     if model is None:
         return probes.denoiser_call(loaded, request)()
-    own, loaded.pipe.transformer = loaded.pipe.transformer, model
-    try:
-        return probes.denoiser_truth(loaded, request)
-    finally:
-        loaded.pipe.transformer = own
+    inputs = tree_map_only(torch.Tensor, probes._widen, probes._denoiser_inputs(loaded, request))
+    with torch.no_grad(), kernels.use("stock"):
+        outputs = model(**inputs, return_dict=False)
+    return outputs[0] if len(outputs) == 1 else torch.cat([output.flatten() for output in outputs])
 
 
 @pytest.mark.parametrize("name", ["i2v", "ltx-video-0.9.5", "ltx-2.3"])
@@ -143,6 +144,8 @@ def test_routing_holds_the_accuracy_rule_in_every_combination(weights, with_lora
     with kernels.use(family), kernels.record() as log:
         assert error(call(loaded, *named), truth) <= limit < 1e-2
     assert {one.family for one in log.calls if one.op in ("attention", "rms_norm_rope")} == {family}
+    compared_with = probes.denoiser_truth(loaded, replace(PROBE, loras=named))
+    assert error(compared_with, truth) < (limit if with_lora else 1e-5)  # a LoRA's weights are rounded to fp16
 
 
 def test_a_quantised_model_with_a_lora_is_tuned(tmp_path):
