@@ -48,8 +48,9 @@ def tokens(batch, count, seed=1):
     ],
     ids=["strong decay", "weak decay", "keys alike", "packed"],
 )
-def test_every_chunked_candidate_agrees_with_the_fp64_recurrence(case):
-    args = case(Draw(DEVICE, torch.bfloat16), 0)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_chunked_candidate_agrees_with_the_fp64_recurrence(case, dtype):
+    args = case(Draw(DEVICE, dtype), 0)
     judge = Judge(CHUNKED_DELTA_RULE, args, torch.float64)
     assert judge.check("native", None).rejected is None
     for config in choice.candidates(CHUNKED_DELTA_RULE, "triton", args):

@@ -26,9 +26,8 @@ def reservation(target: Target, large: bool, *args: Any) -> None:
 def candidates(target: Target, q: Tensor, *rest: Any) -> list[Config]:
     if q.dtype == torch.float32:  # without tensor cores, a product's operands are all in registers
         return table(NAMES, [(16, 16, 4, 1), (16, 32, 8, 1)])
-    if q.shape[3] > 128:
-        return table(NAMES, [(32, 16, 4, 1), (32, 32, 8, 1)])
-    anywhere = table(NAMES, [(32, 32, 4, 3), (32, 16, 4, 3)])
+    # No unpipelined chunks of 64: on Hopper, ptxas 12.8 gives their last product wrong shared-memory addresses.
+    anywhere = table(NAMES, [(32, 32, 4, 3), (32, 16, 4, 3), (32, 32, 4, 1)])
     return table(NAMES, [(64, 32, 4, 3), (64, 32, 4, 2)] if target.warp_groups else []) + anywhere
 
 

@@ -9,7 +9,7 @@ from wgpui_kernels.declaration import Args
 from wgpui_kernels.ops.layout import dense, dense_or_none, power_of_two, stride_unit
 from wgpui_kernels.ops.sequences import token_rows
 
-MAX_KEY_DIM = 256
+MAX_KEY_DIM = 128
 LEAST_BLOCK = 16  # of a matrix product
 
 

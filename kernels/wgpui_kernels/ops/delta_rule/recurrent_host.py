@@ -21,7 +21,7 @@ def reservation(target: Target, large: bool, *args: Any) -> None:
 
 
 def candidates(target: Target, *args: Any) -> list[Config]:
-    return table("COLUMNS num_warps", [(32, 4), (16, 4), (16, 2), (8, 1)], num_stages=1)
+    return table("COLUMNS num_warps", [(8, 1), (16, 4), (16, 2), (32, 4)], num_stages=1)
 
 
 def prepare(config: Config, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, list[Launch]]:
