@@ -2,14 +2,13 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.hooks import ModelHook, add_hook_to_module
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.attention import flex_attention as flex
@@ -19,54 +18,17 @@ import wgpui_kernels as kernels
 from wgpui_kernels.declaration import Args, Op, map_tensors
 from wgpui_kernels.dispatch import rehearsing
 from wgpui_kernels.targets import Target
-from wgpui_models import parts
-from wgpui_models.adapters import Adapters
-from wgpui_models.families import TILE_OVERLAP, Job, family_of
+from wgpui_models.families import TILE_OVERLAP, Job
 from wgpui_models.ledger import Ledger, tensors_in
-from wgpui_models.loras import Lora
-from wgpui_models.offloading import Weights, stacks_of
 from wgpui_models.plan import TILES, Split
-from wgpui_models.routing import filters, route, splitting
+from wgpui_models.prompt_cache import PromptCache
+from wgpui_models.routing import filters, splitting
+from wgpui_models.sketch import Sketch
 from wgpui_models.sound import Sound
-from wgpui_models.spec import ModelSpec
 
 Turn = tuple[str, str | None]  # a stage, and the part that is running in it
-TEXT_LAYERS = 24
 FRAME_BYTES = 2 * 3 * 8  # a pixel: two frames, twice in fp32, on their way to bytes
 SCHEDULER_LATENTS = 6  # in fp32: earlier predictions and a multistep scheduler's history, which the first call lacks
-
-
-class Sketch:
-    """A model's routed pipeline with no weights, no text encoder, and one block of each stack."""
-
-    def __init__(self, spec: ModelSpec, loras: Sequence[Lora], dtype: torch.dtype) -> None:
-        self.family, skeletons = family_of(replace(spec, synthetic=True)), parts.skeletons(spec, dtype)
-        self.roles = {name: component.role for name, component in self.family.COMPONENTS.items()}
-        self.modules = {name: model.eval() for name, model in skeletons.items() if "text_encoder" not in name}
-        self.pipe = self.family.assemble(dict(self.modules), dtype)
-        self.pipe.set_progress_bar_config(disable=True)
-        Adapters(self.pipe, spec.family).apply(loras)
-        self.weights = {name: Weights.of(model.requires_grad_(False)) for name, model in skeletons.items()}
-        if not spec.synthetic and "text_encoder" not in skeletons:  # not downloaded yet
-            size = self.family.TEXT_PARAMETERS * dtype.itemsize
-            self.weights["text_encoder"] = Weights(size, (size // TEXT_LAYERS,) * TEXT_LAYERS)
-        self.on_turn: Callable[[str], None] = lambda _: None
-        for name, model in self.modules.items():
-            for owner, stack in list(stacks_of(model)) if self.roles[name] != "vae" else ():
-                setattr(owner, stack, getattr(owner, stack)[:1])
-            route(model)
-            add_hook_to_module(model, _Announce(self, name))
-
-
-class _Announce(ModelHook):
-    execution_device = torch.device("cpu")
-
-    def __init__(self, sketch: Sketch, name: str) -> None:
-        self.sketch, self.name = sketch, name
-
-    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        self.sketch.on_turn(self.name)
-        return args, kwargs
 
 
 class Needs:
@@ -78,10 +40,10 @@ class Needs:
         self.turns: dict[Turn, int] = defaultdict(int)  # but for the denoiser's own calls, and the decode
         self.filters: dict[Turn, int] = defaultdict(int)  # repacked in that turn, and kept while its part is on the GPU
         self.block_flops = self._flops = 0
+        self.prompts = PromptCache()
+        self._denoisers = {name: model for name, model in sketch.modules.items() if sketch.roles[name] == "denoiser"}
         self._turn: Turn = "text", None
-        self._calls: dict[
-            str, tuple[int, Any]
-        ] = {}  # by stage: what is held at its largest denoiser call, and the call
+        self._calls: dict[str, tuple[int, Any]] = {}  # by stage: the bytes held at its first denoiser call, and it
         self._transients: dict[Hashable, int] = {}
         self.denoising, self.decoding = functools.cache(self._denoising), functools.cache(self._decoding)
         self._run_pipeline(has_source)
@@ -92,7 +54,7 @@ class Needs:
         filters.forget(modules)
         self._ledger = Ledger([*modules.parameters(), *modules.buffers(), *tensors_in(given)])
         policy = kernels.use("stock" if self.family == "stock" else "auto")
-        real_flex, flex.flex_attention = flex.flex_attention, self._flex_attention
+        real_flex, flex.flex_attention = flex.flex_attention, self._flex_attention  # type: ignore[assignment]
         try:
             with policy, torch.no_grad(), torch.random.fork_rng([]), rehearsing(self._stand_in), self._ledger:
                 yield self._ledger
@@ -130,13 +92,14 @@ class Needs:
 
     def _run_pipeline(self, has_source: bool) -> None:
         sketch, job, family = self.sketch, self.job, self.sketch.family
-        audio, source = family.spec.audio, None
+        audio = family.spec.audio
+        source: Any = None
         if has_source and audio:
             source = Sound(np.zeros((audio.channels, round(job.seconds * audio.rate)), np.float32), audio.rate)
         elif has_source:
             source = Image.new("RGB", (job.width, job.height))
         self._source_stage = "track" if audio else "image"
-        denoisers = [model for name, model in sketch.modules.items() if sketch.roles[name] == "denoiser"]
+        denoisers = self._denoisers.values()
         hooks = [model.register_forward_pre_hook(self._before_denoiser, with_kwargs=True) for model in denoisers]
         hooks += [model.register_forward_hook(self._after_denoiser) for model in denoisers]
         try:
@@ -187,13 +150,14 @@ class Needs:
         self._ledger.peak = self._peak_outside
 
     def _denoising(self, split: Split | None) -> dict[Turn, int]:
-        found = {}
+        found: dict[Turn, int] = {}
         for stage, (held, (args, kwargs)) in self._calls.items():
             with self._counting(args, tuple(kwargs.values())) as ledger, splitting.use(split):
                 self._flops = 0
                 self.sketch.pipe.transformer(*args, **kwargs)
             self.block_flops = self.block_flops or self._flops or 1
-            found[stage, "transformer"] = held + SCHEDULER_LATENTS * 4 * self._latents.numel() + ledger.peak
+            size = held + SCHEDULER_LATENTS * 4 * self._latents.numel() + ledger.peak
+            found |= {(stage, name): size for name in self._denoisers}
         return found
 
     def _decoding(self, tile: int | None) -> tuple[Turn, int]:
@@ -221,9 +185,9 @@ class Needs:
         return turn, tiles + max(ledger.peak, self.filters[turn] + family.TILED_COPIES * clip)
 
     def encoding_in_tiles(self, whole: int) -> int:
-        """From the bytes that encoding the start image takes whole. The clip that it pads to is held all the same."""
+        """From the bytes that encoding the start image takes whole. The clip that it pads to is held twice in fp32."""
         area = self.job.width * self.job.height
-        return whole if not area else 24 * area * self.job.frames + whole * min(area, TILES[-1] ** 2) // area
+        return 24 * area * self.job.frames + whole * min(area, TILES[-1] ** 2) // area
 
     # As `Stages`.
 

@@ -13,12 +13,13 @@ import torch
 import wgpui_kernels as kernels
 from wgpui_kernels.targets import TARGETS, Target, default_device, triton_target
 from wgpui_models import presets
-from wgpui_models.dry_run import Needs, Sketch, Turn
+from wgpui_models.dry_run import Needs, Turn
 from wgpui_models.errors import Refusal
 from wgpui_models.families import Job, job_of
 from wgpui_models.offloading import Weights, streamed_among
 from wgpui_models.plan import GIB, SPLITS, Placement, Plan, Split
 from wgpui_models.request import Request, settle
+from wgpui_models.sketch import Sketch
 from wgpui_models.spec import ModelSpec
 
 T = TypeVar("T")
@@ -112,7 +113,7 @@ def preview(
 def _scaled(spec: ModelSpec, request: Request, share: float) -> Request:
     if spec.audio:
         return replace(request, seconds=max(spec.audio.shortest, round((request.seconds or 0) * share**2)))
-    size = {name: max(1, round(getattr(request, name) * share)) for name in ("width", "height", "frames")}
+    size: Any = {name: max(1, round(getattr(request, name) * share)) for name in ("width", "height", "frames")}
     return settle(replace(request, **size), spec=spec).request
 
 
@@ -143,8 +144,9 @@ class _Options:
         stage, running = turn
         stays = {name for name in self.weights if plan.placement.keeps_on_device(self.roles[name])}
         held = sum(self.weights[name].total for name in stays)
-        turns = list(self.needs.filters)
-        earlier = turns[: turns.index(turn)] if turn in turns else []
+        turns = list(self.needs.filters)  # in order; the dry run's one step may not have met the second denoiser
+        met = (stage, "transformer") if self.roles.get(running or "") == "denoiser" else turn
+        earlier = turns[: turns.index(met)] if met in turns else []
         held += sum(self.needs.filters[other] for other in earlier if other[1] in stays)
         if running is None or running in stays:
             return held

@@ -29,6 +29,7 @@ class Run:
         self, loaded: LoadedModel, job: Job, progress: Progress | None, cancelled: Callable[[], bool] | None
     ) -> None:
         self.loaded, self.pipe, self.family = loaded, loaded.pipe, loaded.family
+        self.prompts = loaded.prompts
         self.job, self.progress, self.cancelled = job, progress, cancelled
         self.stage_seconds: dict[str, float] = {}
         self.peak_vram: dict[str, int] = {}
@@ -63,7 +64,10 @@ class Run:
                 with closing(self._pieces(latents)) as pieces:
                     return torch.cat([piece.float().cpu() for piece in pieces], 1).numpy()
             with closing(self._frames(latents)) as frames:
-                return self._gather(frames) if save is None else self._timed_apart(save, frames)
+                if save is None:
+                    return self._gather(frames)
+                self._timed_apart(save, frames)
+                return None
 
         try:
             return self._within_memory(attempt)
@@ -93,7 +97,7 @@ class Run:
     def _denoise_once(self, job: Job, source: Any) -> Latents:
         self.begin("text", 1)
         self.loaded.tile_encoder(job)
-        text = self.loaded.prompts.get(tuple(job.prompts.items()), self._encode_text)
+        text = self.prompts.get(tuple(job.prompts.items()), self._encode_text)
         if text:  # else the pipeline reads the prompt, and the hooks below end the stage
             self._advance(1)
             self.begin(*(("denoise", job.steps) if source is None else (self.source_stage, 1)))

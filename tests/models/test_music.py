@@ -9,6 +9,7 @@ import torch
 from diffusers import AceStepPipeline
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import Qwen3Model
 
 import wgpui_kernels as kernels
 from support import mock_hub, tiny_music
@@ -51,7 +52,9 @@ def make(loaded=None, track=None, progress=None, cancelled=None, **asked):
 def test_the_song_is_the_stock_pipelines(kind, strict_fp32):
     stages = []
     clip = make(model(kind), progress=lambda stage, *_: stages.append(stage), seconds=2, **SONG)
-    stock = AceStepPipeline.from_pretrained(tiny_music.folder(kind))
+    folder = tiny_music.folder(kind)
+    encoder = Qwen3Model.from_pretrained(folder / "text_encoder", use_kernels=False)  # else a GPU fetches hub kernels
+    stock = AceStepPipeline.from_pretrained(folder, text_encoder=encoder)
     song = {
         "vocal_language": "ja",
         "bpm": 120,
@@ -104,6 +107,15 @@ def test_a_long_prompt_is_cut_with_a_note_and_the_tempo_still_counts(monkeypatch
     slow, fast = (make(prompt="jazz " * 200, lyrics="la " * 700, tempo=tempo, steps=1) for tempo in (60, 90))
     assert not torch.equal(slow.latents, fast.latents)
     assert [note.split(":")[0] for note in slow.notes[-2:]] == ["The prompt was cut short", "The lyric was cut short"]
+
+
+def test_a_song_is_encoded_once_for_any_seed():
+    loaded, passes = load(resolve(tiny_music.folder("turbo")), dtype=torch.float32), []
+    loaded.pipe.text_encoder.register_forward_pre_hook(lambda *_: passes.append(None))
+    first, _, again = (make(loaded, seed=seed).sound.samples for seed in (1, 2, 1))
+    assert len(passes) == 1 and np.array_equal(first, again)
+    make(loaded, tempo=90)
+    assert len(passes) == 2
 
 
 def test_every_placement_gives_the_same_cover():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from wgpui_models.music import DEFAULT_LANGUAGE
 from wgpui_models.plan import TILES, Role
+from wgpui_models.prompt_cache import PromptCache
 from wgpui_models.request import Request
 from wgpui_models.sound import Sound
 from wgpui_models.spec import Config, ModelSpec
@@ -102,6 +103,8 @@ class Meter:
 
 class Stages(Protocol):
     """The progress of a run. Its first stage of denoising has begun already."""
+
+    prompts: PromptCache
 
     def begin(self, stage: str, total: int) -> None: ...
 

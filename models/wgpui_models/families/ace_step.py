@@ -1,5 +1,6 @@
 """ACE-Step 1.5: music from a style prompt and lyrics, or from a track to cover or repaint."""
 
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from diffusers.pipelines.ace_step.modeling_ace_step import AceStepAudioTokenDeto
 from torch import Tensor
 
 from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages
+from wgpui_models.prompt_cache import PromptCache
 from wgpui_models.sound import Sound
 from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
 
@@ -71,7 +73,7 @@ class AceStep(Family):
 
     def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Sound | None, stages: Stages) -> Latents:
         _, width, frames = self.latent_shape(pipe, job)
-        device = pipe._execution_device
+        device, pipe.encode_prompt = pipe._execution_device, functools.partial(_cached_prompt, pipe, stages.prompts)
         # The pipeline samples a track's latents from the global generator.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(job.seed)
@@ -119,6 +121,15 @@ class AceStep(Family):
         }
         batch = 2 if job.guidance > 1 else 1
         return {name: torch.cat([value] * batch).to(pipe.transformer.dtype) for name, value in inputs.items()}
+
+
+def _cached_prompt(pipe: Any, prompts: PromptCache, **song: Any) -> tuple[Tensor, ...]:
+    """The pipeline takes no embeddings, so its own call of `encode_prompt` is cached."""
+
+    def encode() -> dict[str, Tensor]:
+        return {str(index): tensor for index, tensor in enumerate(type(pipe).encode_prompt(pipe, **song))}
+
+    return tuple(prompts.get(tuple(song.items()), encode).values())
 
 
 def _track_arguments(pipe: Any, job: Job, track: Sound, frames: int, stages: Stages) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def users_choice(processor: Any) -> str | None:
 def _flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask) -> Tensor:
     # A tile has to divide the mask's blocks, and with diffusers' options the default one on Hopper doesn't.
     # It must also be a plain number, where a trace for any size would make it a symbol.
-    rows, columns = (min(guard_scalar(side), MAX_FLEX_TILE) for side in blocks.BLOCK_SIZE)
+    rows, columns = (min(int(guard_scalar(side)), MAX_FLEX_TILE) for side in blocks.BLOCK_SIZE)
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     out: Any = flex_attention(q, k, v, block_mask=blocks, kernel_options={"BLOCK_M": rows, "BLOCK_N": columns})
     return out.transpose(1, 2)

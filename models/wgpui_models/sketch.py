@@ -1,0 +1,55 @@
+"""A model with no weights, for dry runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from torch import nn
+
+from wgpui_models import parts
+from wgpui_models.adapters import Adapters
+from wgpui_models.families import family_of
+from wgpui_models.loras import Lora
+from wgpui_models.offloading import Weights, stacks_of
+from wgpui_models.routing import route
+from wgpui_models.spec import ModelSpec
+
+TEXT_LAYERS = 24  # the fewest that a published text encoder has
+
+
+class Sketch:
+    """A model's routed pipeline with no weights, no text encoder, and one block of each stack.
+
+    `weights` has the sizes of the whole model. `on_turn` is told the name of each part as it is called.
+    """
+
+    def __init__(self, spec: ModelSpec, loras: Sequence[Lora], dtype: torch.dtype) -> None:
+        self.family, skeletons = family_of(replace(spec, synthetic=True)), parts.skeletons(spec, dtype)
+        self.roles = {name: component.role for name, component in self.family.COMPONENTS.items()}
+        self.modules = {name: model.eval() for name, model in skeletons.items() if "text_encoder" not in name}
+        self.pipe = self.family.assemble(dict(self.modules), dtype)
+        self.pipe.set_progress_bar_config(disable=True)
+        Adapters(self.pipe, spec.family).apply(loras)
+        self.weights = {name: Weights.of(model.requires_grad_(False)) for name, model in skeletons.items()}
+        if not spec.synthetic and "text_encoder" not in skeletons:  # not downloaded yet
+            size = self.family.TEXT_PARAMETERS * dtype.itemsize
+            self.weights["text_encoder"] = Weights(size, (size // TEXT_LAYERS,) * TEXT_LAYERS)
+        self.on_turn: Callable[[str], None] = lambda _: None
+        for name, model in self.modules.items():
+            for owner, stack in list(stacks_of(model)) if self.roles[name] != "vae" else ():
+                setattr(owner, stack, getattr(owner, stack)[:1])
+            route(model)
+            add_hook_to_module(model, _Announce(self, name))
+
+
+class _Announce(ModelHook):
+    execution_device = torch.device("cpu")
+
+    def __init__(self, sketch: Sketch, name: str) -> None:
+        self.sketch, self.name = sketch, name
+
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self.sketch.on_turn(self.name)
+        return args, kwargs
