@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import constants
 
 from support import single_files, tiny_pipelines
@@ -94,9 +95,12 @@ def test_tune_and_compare_run_on_an_fp8_file_with_a_lora(command, own):
     assert errors["fp32"]["errors"]["native"] <= errors["fp32"]["limit"]
 
 
-def test_the_plan_takes_the_lesser_of_the_budget_and_what_is_free():
+def test_the_plan_takes_the_lesser_of_the_budget_and_what_is_free_and_starts_no_cuda(monkeypatch):
     spec = resolve(tiny_pipelines.folder())
     request = settle(Request(spec.name, "red", **tiny_pipelines.SMALL)).request
+
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("the page's process touched the GPU"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
     def budget(free, vram):
         status = WorkerStatus(

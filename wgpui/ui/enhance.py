@@ -1,6 +1,7 @@
 """The Enhance buttons: a rewrite streams into its box, where it can be edited, cancelled or undone."""
 
 import difflib
+import re
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from wgpui_models.request import Request
 
 POLL_SECONDS = 0.1
 STILL_ALIKE = 0.4  # of the words: below this, an edited rewrite is a text of the user's own
+WORD = re.compile(r"[a-zA-Z]+|\w")  # or a letter, in scripts that may have no spaces
 STREAMING: dict[str, Any] = {**ACTION, "concurrency_limit": None}
 Changes = dict[Any, Any]
 
@@ -55,7 +57,8 @@ class Session:
 
 
 def _alike(rewrite: str, edited: str) -> bool:
-    return difflib.SequenceMatcher(None, rewrite.split(), edited.split(), autojunk=False).ratio() >= STILL_ALIKE
+    before, after = (WORD.findall(text) for text in (rewrite, edited))
+    return difflib.SequenceMatcher(None, before, after, autojunk=False).ratio() >= STILL_ALIKE
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,9 @@ class Enhance:
         self.rows: dict[str, _Row] = {}
 
     def add_buttons(self, name: str, box: gr.Textbox, label: str) -> None:
-        small: dict[str, Any] = {"size": "sm", "scale": 0, "min_width": 90}
+        small: dict[str, Any] = {"size": "sm", "scale": 0, "min_width": 104}
         with gr.Row(elem_classes="enhance-row", elem_id=f"enhance-{name}"):
-            start = gr.Button(label, **small | {"min_width": 110})
+            start = gr.Button(label, **small)
             cancel, undo = (gr.Button(text, visible=False, **small) for text in ("Cancel", "Undo"))
             if not self.rows:
                 self.toggle = gr.Button(_with(catalog.DEFAULT.title), **small, elem_id="choose-enhancer")
@@ -132,7 +135,8 @@ class Enhance:
         if session.running is not None:
             raise Refusal("The enhancer is still writing. Wait for it, or cancel it.")
         row, before = self.rows[name], getattr(request, name) or ""
-        planned = enhancing.plan(chosen or "", replace(request, **{name: session.source(name, before)}), name)
+        source: dict[str, Any] = {name: session.source(name, before)}
+        planned = enhancing.plan(chosen or "", replace(request, **source), name)
         if not catalog.is_downloaded(planned.enhancer):
             session.awaiting_download = name
             hint = _line("This needs a language model. Download one first.")
@@ -167,7 +171,7 @@ class Enhance:
                 store.cancel(job.id)
         return job
 
-    def _idle(self, name: str, session: Session, status: Markup, **box: str) -> Changes:
+    def _idle(self, name: str, session: Session, status: Markup, **box: Any) -> Changes:
         row = self.rows[name]
         return {
             row.box: gr.update(interactive=True, **box),

@@ -60,7 +60,7 @@ def vram_changed(services: Services) -> gr.Number:
 
     def current() -> int | None:
         status = read_status(services.home)
-        return status and (status.vram_bytes or 0)
+        return (status.vram_bytes or 0) if status else None
 
     gr.Timer(POLL_SECONDS).tick(current, None, field, **QUIET)
     return field

@@ -118,8 +118,9 @@ class ModelPicker:
     def _show(self, base: str, files: list[str] | None, fp8: bool) -> dict[Any, Any]:
         found: list[Found] = []
         spec: AnyModel | None = None
-        try:
+        with suppress(Refusal, OSError):  # the Models page names the cause
             found = collection.on_disk(self.services.home)
+        try:
             spec = self._spec(base, files, fp8)
             changes = {self.name: spec.name, self.card: model_card(spec), self.download: download_offer(spec)}
         except Refusal as refusal:

@@ -44,8 +44,8 @@ def build(services: Services, app: gr.Blocks, tab: gr.Tab) -> None:
     def show() -> Markup:
         try:
             return _lists(home)
-        except Refusal as refusal:
-            return markup.notice(refusal, "error")
+        except (Refusal, OSError) as error:
+            return markup.notice(error, "error")
 
     def add_folder(text: str) -> tuple[str, Markup]:
         with markup.refusals_shown():

@@ -157,18 +157,17 @@ def _from_folder(path: Path) -> Enhancer:
 
 @cache
 def _from_hub(repo: str) -> Enhancer:
-    named = {"name": repo, "title": repo, "description": f"The language model {repo} from the Hugging Face hub."}
+    about, licence = f"The language model {repo} from the Hugging Face hub.", f"see the model card of {repo}"
     if folder := hub.cached_folder(repo, CONFIG):
         with suppress(Refusal):
-            return replace(
-                _from_folder(folder), **named, licence=f"see the model card of {repo}", repo=repo, folder=None
-            )
+            here = _from_folder(folder)
+            return Enhancer(repo, repo, about, licence, here.size_bytes, here.parameters, here.sees, repo)
     listing = hub.listing(repo)
     size = sum(listing.sizes[name] for name in _needed(listing))
     with hub.explained(repo):
         config = folders.read_config("text_encoder", Path(huggingface_hub.hf_hub_download(repo, CONFIG)).parent)
-    licence, sees = listing.licence or f"see the model card of {repo}", _sees(config) and IMAGE_CONFIG in listing.sizes
-    return Enhancer(**named, licence=licence, size_bytes=size, parameters=size // 2, sees=sees, repo=repo)
+    sees = _sees(config) and IMAGE_CONFIG in listing.sizes
+    return Enhancer(repo, repo, about, listing.licence or licence, size, size // 2, sees, repo)
 
 
 def _needed(listing: hub.Listing) -> list[str]:

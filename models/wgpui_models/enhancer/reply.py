@@ -40,7 +40,8 @@ def finished(raw: str, ended: bool, idea: str, verse: bool) -> str:
     text, again = draft(raw, verse), "Try again with another seed, or choose another enhancer."
     if re.fullmatch(r'"[^"]*"|“[^“”]*”', text):
         text = text[1:-1].strip()
-    if _DECLINED.match(text) and not _DECLINED.match(idea):
+    is_song = verse and text.count("\n") > 3  # which may well begin "I can't"
+    if _DECLINED.match(text) and not (_DECLINED.match(idea) or is_song):
         raise GenerationFailed(f"The enhancer declined: “{text[:120]}” Reword the idea, or choose another enhancer.")
     if not ended:
         state = "was cut short at its length limit" if text else "was still thinking at its length limit"

@@ -56,12 +56,13 @@ def rewrite(
     ends, finite = _end_tokens(loaded), Finite()
     sampling, steering = SAMPLING, [finite, RepetitionPenaltyLogitsProcessor(REPETITION_PENALTY, read)]
     if loaded.spec.needs_outline and not thinking:
+        rewarded: Any = torch.tensor([idea_tokens], device=device)
         openings = [text.format(idea=_as_sentence(idea)) for text in style.outline]
         sampling = SAMPLING | {"temperature": SAMPLING["temperature"] if style.verse else OUTLINED_TEMPERATURE}
         steering = [
             finite,
             RepetitionPenaltyLogitsProcessor(OUTLINED_PENALTY),  # the examples too, or it copies them
-            EncoderRepetitionPenaltyLogitsProcessor(IDEA_REWARD, torch.tensor([idea_tokens], device=device)),
+            EncoderRepetitionPenaltyLogitsProcessor(IDEA_REWARD, rewarded),
             Outline(tokenizer, openings, style.verse, ends),
         ]
 
