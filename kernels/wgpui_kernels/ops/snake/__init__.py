@@ -89,7 +89,7 @@ ANTI_ALIASED_SNAKE = replace(
     describe=lambda x, *_: f"any {'odd' if x.shape[2] % 2 else 'even'} width",
     cost=lambda x, *_: Cost((4 * TAPS + 32) * x.numel(), 2 * nbytes(x)),
     cases={
-        "one sample": _case(1, 1, 8, smooth=True),
+        "one sample": _case(3, 1, 200, smooth=True),
         "both edges within one filter": _case(3, 4, 19, logscale=False, smooth=True),
         "a sample past the run, strided": _case(2, 17, 24, gaps=8, smooth=True),
         "large arguments": _case(1, 47, 16, scale=300, smooth=True),
