@@ -79,6 +79,13 @@ def test_a_prompt_and_its_token_steps_hold_the_accuracy_rule(make, expected, fam
     assert family == "native" or not torch_calls & BYPASSES
 
 
+@pytest.mark.parametrize("family", ["native", "triton"])
+def test_a_long_prompt_projects_its_queries_and_their_gate_apart(family, monkeypatch):
+    monkeypatch.setattr("wgpui_models.routing.language.layers.LONG_PROMPT", 4)
+    work = Work(qwen(torch.float32), lambda model, text: model(text).logits, (prompt(1, 7),))
+    assert "row_map_linear" in check_parity(work, family, torch.float32)[0]
+
+
 def padded():
     input_ids = prompt(3, 9)
     input_ids[0, :4] = input_ids[2, :8] = PAD
@@ -380,6 +387,8 @@ def test_the_rehearsal_meets_every_kind_of_call_before_the_first_one_runs(make, 
     with dispatch.observing(lambda op, args: met.add(op.shape_class(args))):
         assert torch.equal(sample(model, prompt(1, 6))[0], stock)
         sample(model, prompt(1, 1), use_cache=False)
+        monkeypatch.setattr("wgpui_models.routing.language.layers.LONG_PROMPT", 4)
+        sample(model, prompt(1, 6), max_new_tokens=1)
     assert met == rehearsed
 
 

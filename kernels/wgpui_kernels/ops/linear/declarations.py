@@ -101,6 +101,7 @@ ROW_MAP_LINEAR = Op(
     cases={
         "one row, the second of two": _row_map_case(1, 32, 2, 128, 1, 2, biased=False),
         "a row past the tile, heads that straddle tiles": _row_map_case(129, 32, 3, 48, 1, 3),
+        "a row short of the tile, no bias": _row_map_case(127, 32, 2, 64, 0, 2, biased=False),
         "odd widths, one projection": _row_map_case(9, 37, 3, 7, 0, 1),
     },
     benchmarks={

@@ -39,14 +39,13 @@ def row_map_native(
     """A batched product, one for each head: cuBLAS reads the weight and writes the result at their strides."""
     if projections == 1:
         return F.linear(x, weight, bias).unflatten(-1, (-1, head_dim))
-    out = blank_heads(x, weight, bias, projection, projections, head_dim)
-    heads = out.shape[-2]
-    rows, by_head = x.reshape(-1, x.shape[-1]).expand(heads, -1, -1), out.view(-1, heads, head_dim).transpose(0, 1)
-    weights = weight.unflatten(0, (heads, projections, head_dim))[:, projection].mT
-    if bias is None:
-        torch.bmm(rows, weights, out=by_head)
-    else:
-        torch.baddbmm(bias.view(heads, projections, 1, head_dim)[:, projection], rows, weights, out=by_head)
+    weights = weight.unflatten(0, (-1, projections, head_dim))[:, projection]
+    if bias is not None:  # cuBLAS's batched product may round before it adds one
+        biases = bias.unflatten(0, (-1, projections, head_dim))[:, projection]
+        return torch.stack([F.linear(x, *head) for head in zip(weights, biases, strict=True)], -2)
+    out, heads = blank_heads(x, weight, bias, projection, projections, head_dim), len(weights)
+    rows = x.reshape(-1, x.shape[-1]).expand(heads, -1, -1)
+    torch.bmm(rows, weights.mT, out=out.view(-1, heads, head_dim).transpose(0, 1))
     return out
 
 

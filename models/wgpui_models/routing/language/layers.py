@@ -1,5 +1,6 @@
 """What the language models' layers share. They take any number of tokens, on transformers' own masks and cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from wgpui_kernels.dispatch import run_outside
+from wgpui_kernels.dispatch import is_rehearsing, run_outside
 from wgpui_kernels.ops.attention import ATTENTION, attention
-from wgpui_kernels.ops.linear import linear, linear_by_weight
+from wgpui_kernels.ops.linear import linear, linear_by_weight, row_map_linear
 from wgpui_kernels.ops.modulated_norm import modulated_norm
 from wgpui_kernels.ops.pointwise import swiglu_
 from wgpui_models.routing.binding import Forward, is_routed, routed, stock_forward
@@ -19,6 +20,7 @@ from wgpui_models.routing.projections import Rope
 # (attention layer, q, k, rope): from the projections to q, k and any gate, as [batch, tokens, heads, head_dim].
 # It rotates them where they lie.
 Heads = Callable[[Any, Tensor, Tensor, Rope], tuple[Tensor, Tensor, Tensor | None]]
+LONG_PROMPT = 2048  # tokens in the whole batch; up to here a prompt is padded and replayed
 
 
 def rope_of(cos: Tensor, sin: Tensor) -> Rope:
@@ -51,7 +53,9 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) ->
     return run_outside(ATTENTION.name, "transformers gave it a mask for each query", cost, q.device, masked)
 
 
-def attention_forward(heads: Heads) -> Forward:
+def attention_forward(heads: Heads, gated: bool = False) -> Forward:
+    """With `gated`, each head of `q_proj` is its queries and then their gate."""
+
     @routed
     def forward(
         self: Any,
@@ -65,12 +69,20 @@ def attention_forward(heads: Heads) -> Forward:
         if not (usual and takes_cache(cache) and kwargs.get("is_causal") is not False) or "past_key_values" in kwargs:
             named = kwargs if cache is None else kwargs | {"cache": cache}
             return stock_forward(self, hidden_states, position_embeddings, attention_mask, **named)
-        q, k, v = (linear(hidden_states, layer) for layer in (self.q_proj, self.k_proj, self.v_proj))
+        project = functools.partial(row_map_linear, hidden_states, self.q_proj, projections=2, head_dim=self.head_dim)
+        # A long prompt's gate is projected once its queries are spent, so that the two never exist together.
+        late_gate = gated and hidden_states.shape[:2].numel() > LONG_PROMPT and type(self.q_proj) is nn.Linear
+        if gated and is_rehearsing():  # so that a longer prompt compiles nothing
+            project(0)
+        q = project(0) if late_gate else linear(hidden_states, self.q_proj)
+        k, v = (linear(hidden_states, layer) for layer in (self.k_proj, self.v_proj))
         q, k, gate = heads(self, q, k, rope_of(*position_embeddings))
         k, v = k.transpose(1, 2), v.view(k.shape).transpose(1, 2)
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx, kwargs=kwargs)
         attended = _attend(self, q, k, v, attention_mask)
+        del q
+        gate = project(1) if late_gate else gate
         if gate is not None:
             attended.mul_(gate.sigmoid())
         return linear(attended.flatten(2), self.o_proj), None

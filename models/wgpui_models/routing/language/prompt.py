@@ -15,10 +15,10 @@ from wgpui_kernels.ops.layout import ceil_div, power_of_two
 from wgpui_models.routing.binding import has_hooks, routed, stock_forward
 from wgpui_models.routing.graphed import weights_state
 from wgpui_models.routing.language import dynamic_cache
-from wgpui_models.routing.language.layers import is_plain, layers_of, mixer_of, rotary_tables
+from wgpui_models.routing.language.layers import LONG_PROMPT, is_plain, layers_of, mixer_of, rotary_tables
 
 PADDED_ON = {"cuda"}
-SMALLEST_STEP, MAX_PADDED_TOKENS = 128, 2048  # the second is for the whole batch
+SMALLEST_STEP, MAX_PADDED_TOKENS = 128, LONG_PROMPT
 KNOWN_ARGUMENTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "use_cache"}
 
 

@@ -43,8 +43,9 @@ def _gated_norm(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
     return gated_rms_norm(hidden_states, gate, self.weight, eps=self.variance_epsilon)
 
 
-def _heads(layer: Any, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
-    q, gate = q.unflatten(-1, (-1, 2, layer.head_dim)).unbind(-2)
+def _heads(layer: Any, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor, Tensor | None]:
+    """q is the whole projection, or already the heads of its queries alone."""
+    q, gate = (q, None) if q.ndim == 4 else q.unflatten(-1, (-1, 2, layer.head_dim)).unbind(-2)
     return layer.q_norm(q, rope=rope), layer.k_norm(k.unflatten(-1, (-1, layer.head_dim)), rope=rope), gate
 
 
@@ -110,7 +111,7 @@ def _delta_step(layer: Any, step: Step, conv_state: Tensor, state: Tensor) -> Te
 
 
 FORWARDS = {
-    qwen.Qwen3_5Attention: layers.attention_forward(_heads),
+    qwen.Qwen3_5Attention: layers.attention_forward(_heads, gated=True),
     qwen.Qwen3_5GatedDeltaNet: _delta_net,
     qwen.Qwen3_5MLP: layers.feed_forward,
     qwen.Qwen3_5RMSNorm: _norm,
