@@ -5,8 +5,10 @@ Stock diffusers runs first, on the same weights and with no cap, so this needs a
 
 import argparse
 import functools
+import itertools
 import resource
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -46,15 +48,16 @@ class Row:
     cap_gib: float
     text_encoder: dict[str, Any] | None
     lora: bool = False
+    steps: int = 1  # the first also brings the resident weights to the GPU
     warm_up_frames: int = 9  # where a call takes seconds, what a new size costs the libraries is lost in it
 
 
 ROWS = {
-    "wan-1.3b": Row("wan2.1-t2v-1.3b", (832, 480, 81), 4, UMT5_XXL, warm_up_frames=81),
+    "wan-1.3b": Row("wan2.1-t2v-1.3b", (832, 480, 81), 4, UMT5_XXL, steps=3, warm_up_frames=81),
     "wan-14b-480p": Row("wan2.1-t2v-14b|fp8", (832, 480, 81), 8, UMT5_XXL),
     "wan-14b-720p": Row("wan2.1-t2v-14b|fp8", (1280, 720, 81), 12, UMT5_XXL),
     "wan-14b-720p-lora": Row("wan2.1-t2v-14b|fp8", (1280, 720, 81), 4, None, lora=True),
-    "ltx-2.3": Row("ltx-2.3|fp8", (1280, 704, 241), 8, GEMMA3_12B),
+    "ltx-2.3": Row("ltx-2.3|fp8", (1280, 704, 241), 8, GEMMA3_12B, steps=2),
 }
 # Tokens, inputs, heads, head size, projections, and the heads that are taken.
 ROW_MAPS = {
@@ -74,22 +77,31 @@ def write_lora(path: Path, model: nn.Module) -> None:
     save_file(tensors, path)
 
 
-def clip_of(loaded: LoadedModel, request: Request) -> Clip:
-    """The frames are decoded and dropped."""
+def clip_of(loaded: LoadedModel, request: Request) -> tuple[Clip, list[float]]:
+    """With the seconds of each step after the first. The frames are decoded and dropped."""
+    ends = []
+
+    def progress(stage: str, done: int, total: int) -> None:
+        if stage == "denoise" and done:
+            ends.append(time.perf_counter())
+
     loaded.prompts.clear()
-    return generate(loaded, request, save=lambda frames, _: [None for _ in frames])
+    clip = generate(loaded, request, progress=progress, save=lambda frames, _: [None for _ in frames])
+    return clip, [end - start for start, end in itertools.pairwise(ends)]
 
 
 def run(name: str, loaded: LoadedModel, request: Request, warm_up_frames: int) -> Clip:
     loaded.pinned = True  # the warm-up, which pays for compiles, keeps this plan
     clip_of(loaded, replace(request, frames=warm_up_frames))
-    clip = clip_of(loaded, request)
+    clip, later_steps = clip_of(loaded, request)
     stages = {stage: seconds for stage, seconds in clip.stage_seconds.items() if stage != "save"}
     print(f"{name}: {sum(stages.values()):.2f} s, peak {max(clip.peak_vram.values()) / GIB:.2f} GiB; {loaded.plan}")
     for stage, seconds in stages.items():
         peak, expected = clip.peak_vram[stage], loaded.plan.peaks.get(stage)
         estimate = f", expected {expected / GIB:.2f} ({expected / peak - 1:+.0%})" if expected else ""
         print(f"  {stage}: {seconds:.2f} s, peak {peak / GIB:.2f} GiB{estimate}", flush=True)
+    for step, seconds in enumerate(later_steps, start=2):
+        print(f"  of that, denoising step {step}: {seconds:.3f} s")
     print(*(f"  {note}\n" for note in clip.notes if "memory" in note and "synthetic" not in note), end="")
     return clip
 
@@ -105,7 +117,7 @@ def measure(row: Row, with_stock: bool, folder: Path) -> None:
         write_lora(folder / "style.safetensors", loaded.pipe.transformer)
     size = dict(zip(("width", "height", "frames"), row.size, strict=True))
     chosen = [loras.parse(str(path)) for path in folder.iterdir()]
-    request = Request(spec.name, "a red circle", **size, steps=spec.limits.min_steps, guidance=1, seed=1, loras=chosen)
+    request = Request(spec.name, "a red circle", **size, steps=row.steps, guidance=1, seed=1, loras=chosen)
     request = settle(request, spec=spec).request
     print(f"{spec.title}, {'×'.join(map(str, row.size))}; denoiser calls: {request.steps}")
 

@@ -39,6 +39,7 @@ class Needs:
         self.sketch, self.job, self.family, self.target = sketch, job, family, target
         self.turns: dict[Turn, int] = defaultdict(int)  # but for the denoiser's own calls, and the decode
         self.filters: dict[Turn, int] = defaultdict(int)  # repacked in that turn, and kept while its part is on the GPU
+        self.largest: dict[Split | None, int] = defaultdict(int)  # tensor in a denoiser call
         self.block_flops = self._flops = 0
         self.prompts = PromptCache()
         self._denoisers = {name: model for name, model in sketch.modules.items() if sketch.roles[name] == "denoiser"}
@@ -156,6 +157,7 @@ class Needs:
                 self._flops = 0
                 self.sketch.pipe.transformer(*args, **kwargs)
             self.block_flops = self.block_flops or self._flops or 1
+            self.largest[split] = max(self.largest[split], ledger.largest)
             size = held + SCHEDULER_LATENTS * 4 * self._latents.numel() + ledger.peak
             found |= {(stage, name): size for name in self._denoisers}
         return found

@@ -41,12 +41,12 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 class Ledger(TorchFunctionMode):
-    """`peak` is the most that `live` has been since it was last set."""
+    """`peak` is the most that `live` has been since it was last set, and `largest` the most in one tensor."""
 
     def __init__(self, uncounted: Iterable[Tensor]) -> None:
         super().__init__()
         self._seen = {id(tensor.untyped_storage()) for tensor in uncounted}
-        self.live = self.peak = 0
+        self.live = self.peak = self.largest = 0
 
     def count(self, result: Any, transient: int = 0) -> Any:
         """`transient` bytes were needed beside the result while it was made."""
@@ -55,6 +55,7 @@ class Ledger(TorchFunctionMode):
             if id(memory) not in self._seen:
                 self._seen.add(id(memory))
                 self.live += (size := padded(memory.nbytes()))
+                self.largest = max(self.largest, size)
                 weakref.finalize(memory, self._free, id(memory), size).atexit = False
         self.peak = max(self.peak, self.live + transient)
         return result

@@ -28,6 +28,8 @@ WORKSPACE = GIB // 8  # cuBLAS's and cuDNN's
 DRIVER = GIB // 4  # what loading kernels takes outside PyTorch's allocator
 COMFORTABLE, TIGHT = 0.93, 0.98  # shares of the budget; the rest is for gaps between the allocator's blocks
 FLOPS_PER_BYTE = 12_000  # that a consumer card computes while one byte crosses its bus: 150 TFLOP/s, 12 GB/s
+TEXT_SHARE = 96  # a text encoder's weights over its working memory for one prompt, as measured on UMT5-XXL
+DENOISING = "denoise", "refine"
 SMALLER = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9)  # of each side and of the length, to suggest in a refusal
 MAX_KEPT = 32
 
@@ -134,7 +136,7 @@ class _Options:
     def _working(self, plan: Plan) -> Iterator[tuple[Turn, int]]:
         needs = self.needs
         for name in self.weights.keys() - needs.sketch.modules.keys():  # text encoders
-            yield ("text", name), min(GIB // 2, self.weights[name].total // 8) + 3 * needs.text_bytes
+            yield ("text", name), len(needs.job.prompts) * self.weights[name].total // TEXT_SHARE + 3 * needs.text_bytes
         for turn, size in (*needs.turns.items(), *needs.denoising(plan.split).items()):
             tiled = plan.encodes_in_tiles and turn == ("image", "vae")
             yield turn, needs.encoding_in_tiles(size) if tiled else size
@@ -172,14 +174,20 @@ class _Options:
     def leanest(self) -> Plan:
         return self.estimated(replace(self.start, placement=Placement.STREAM_BLOCKS, split=self.splits[-1]))
 
-    def _fullest(self, split: Split | None) -> Plan | None:
+    def _is_comfortable(self, plan: Plan, spare: bool) -> bool:
+        """`spare` leaves room for the denoiser's largest tensor a second time.
+
+        Smaller tensors cut up the space that it leaves. With no other, the allocator empties its cache in every block.
+        """
+        peak = max(self.estimated(plan).peaks.get(stage, 0) for stage in DENOISING)
+        return peak <= COMFORTABLE * self.budget and peak + spare * self.needs.largest[plan.split] <= self.budget
+
+    def _fullest(self, split: Split | None, spare: bool) -> Plan | None:
         """With as much of the denoiser on the GPU as there is room for."""
         whole = replace(self.start, split=split)
         streamed = replace(whole, placement=Placement.STREAM_BLOCKS)
-        for plan in (whole, *(replace(streamed, resident_blocks=n) for n in reversed(range(len(self.blocks))))):
-            if self.fits(plan, COMFORTABLE, ["denoise", "refine"]):
-                return plan
-        return None
+        plans = whole, *(replace(streamed, resident_blocks=count) for count in reversed(range(len(self.blocks))))
+        return next((plan for plan in plans if self._is_comfortable(plan, spare)), None)
 
     def _cost(self, plan: Plan) -> float:
         """Of a denoiser call, where 1 is its arithmetic. A transfer hides behind that, though not entirely."""
@@ -188,14 +196,18 @@ class _Options:
         transfer = sent * FLOPS_PER_BYTE / (self.needs.block_flops * len(self.blocks))
         return max(_slowdown(plan.split), transfer) + 0.1 * transfer
 
-    def fastest(self) -> Plan | None:
-        for placement in (Placement.GPU, Placement.STREAM_ENCODERS):
-            if self.fits(plan := replace(self.start, placement=placement), COMFORTABLE):
-                return self.estimated(plan)
+    def _offloaded(self, spare: bool) -> Plan | None:
         found: list[Plan] = []
         for split in self.splits:
             if found and _slowdown(split) >= min(map(self._cost, found)):
                 break
-            found += filter(None, [self._fullest(split)])
-        plan = self.estimated(min(found, key=self._cost)) if found else self.leanest()
-        return plan if self.fits(plan) else None
+            found += filter(None, [self._fullest(split, spare)])
+        return min(found, key=self._cost, default=None)
+
+    def fastest(self) -> Plan | None:
+        for placement in (Placement.GPU, Placement.STREAM_ENCODERS):
+            plan = replace(self.start, placement=placement)
+            if self.fits(plan, COMFORTABLE) and self._is_comfortable(plan, spare=True):
+                return self.estimated(plan)
+        plan = self._offloaded(spare=True) or self._offloaded(spare=False) or self.leanest()
+        return self.estimated(plan) if self.fits(plan) else None

@@ -55,7 +55,8 @@ def test_less_memory_gives_up_residence_then_splits_and_tiles_last():
         *(Placement.GPU, Placement.STREAM_ENCODERS),
         *[Placement.STREAM_BLOCKS] * 3,
     ]
-    assert plans[12].resident_blocks > 10 and plans[12].peak > 11 * GIB - plans[12].budget * 0.05
+    hidden, block = 75_600 * 13_824 * 2, 0.33 * GIB  # room is left for the feed-forward's activation, and no more
+    assert hidden <= 12 * GIB - plans[12].peak < hidden + block
     assert [plan.split is not None and plan.split.head_groups > 1 for plan in plans.values()] == [0, 0, 0, 0, 1]
     assert [plan.tile is not None for plan in plans.values()] == [0, 0, 0, 0, 1]
 
