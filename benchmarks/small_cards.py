@@ -95,13 +95,14 @@ def run(name: str, loaded: LoadedModel, request: Request, warm_up_frames: int) -
     clip_of(loaded, replace(request, frames=warm_up_frames))
     clip, later_steps = clip_of(loaded, request)
     stages = {stage: seconds for stage, seconds in clip.stage_seconds.items() if stage != "save"}
+    stages["denoise"] -= sum(later_steps)
     print(f"{name}: {sum(stages.values()):.2f} s, peak {max(clip.peak_vram.values()) / GIB:.2f} GiB; {loaded.plan}")
     for stage, seconds in stages.items():
         peak, expected = clip.peak_vram[stage], loaded.plan.peaks.get(stage)
         estimate = f", expected {expected / GIB:.2f} ({expected / peak - 1:+.0%})" if expected else ""
         print(f"  {stage}: {seconds:.2f} s, peak {peak / GIB:.2f} GiB{estimate}", flush=True)
     for step, seconds in enumerate(later_steps, start=2):
-        print(f"  of that, denoising step {step}: {seconds:.3f} s")
+        print(f"  not counted above, denoising step {step}: {seconds:.3f} s")
     print(*(f"  {note}\n" for note in clip.notes if "memory" in note and "synthetic" not in note), end="")
     return clip
 
