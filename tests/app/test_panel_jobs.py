@@ -1,9 +1,11 @@
 """The tune, bench, compare and tuning-file jobs, run in this process on a tiny real pipeline."""
 
+import collections
 import copy
 import csv
 import itertools
 import json
+import types
 from dataclasses import replace
 
 import pytest
@@ -180,6 +182,24 @@ def test_sides_are_warmed_up_then_timed_in_turn_with_no_recorder_and_no_override
     stock, native = runs_of(job)
     assert (stock.kernels, stock.outside_ms) == ([], stock.ms)
     assert sum(sum(bars.x) for bars in plots.time_per_kernel(native).data) == pytest.approx(native.ms)
+
+
+def test_a_run_that_captures_a_cuda_graph_is_neither_timed_nor_the_recorded_one(store, run, pipe, monkeypatch):
+    """As in `graphs.replayed`: a side's second call captures, and so does its first recorded one after that."""
+    calls, clock = collections.Counter(), [0.0]
+
+    def capture(*_):
+        calls[side := kernels.policy().family] += 1
+        calls[side, "recorded"] += bool(recorder.active) and calls[side] > 2
+        clock[0] += 10 if calls[side] == 2 or (recorder.active and calls[side, "recorded"] == 1) else 1
+
+    monkeypatch.setattr(kernels.graphs, "held_bytes", lambda: sum(calls[side] > 1 for side in ("stock", "native")))
+    monkeypatch.setattr("wgpui.panel.probing.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    ticking = pipe.vae.decoder.register_forward_pre_hook(lambda *_: clock.__setitem__(0, clock[0] + 1))
+    with pipe.transformer.register_forward_pre_hook(capture), ticking:
+        job = run(compare(store, "stock", "native", quick=True))
+    for side in job.result["sides"].values():
+        assert (side["calls"]["seconds"]["denoiser"], side["run"]["stage_seconds"]["denoiser"]) == ([1, 1, 1], 1)
 
 
 def test_the_default_comparison_tunes_first_and_with_no_triton_claims_no_winner(store, run):

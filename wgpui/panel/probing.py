@@ -132,7 +132,9 @@ class Probes:
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats(self.loaded.device)
             with switches[name]():
-                seconds = self.clocked(lambda: self.run(part))[1]
+                held, seconds = graphs.held_bytes(), self.clocked(lambda: self.run(part))[1]
+                if part not in timed[name].seconds and graphs.held_bytes() != held:  # that run captured a CUDA graph
+                    seconds = self.clocked(lambda: self.run(part))[1]
             timed[name].seconds.setdefault(part, []).append(seconds)
             if on_gpu:
                 timed[name].peak_vram[part] = torch.cuda.max_memory_allocated(self.loaded.device) + graphs.held_bytes()
