@@ -1,5 +1,6 @@
 """Conv, norm, RoPE and attention ops behind one dispatch, with a tuner and a recorder."""
 
+from wgpui_kernels import graphs
 from wgpui_kernels.benchmark import BenchRow, bench
 from wgpui_kernels.device import Limits, describe_device, measure_limits
 from wgpui_kernels.dispatch import compile_ahead, set_aside
@@ -28,6 +29,7 @@ __all__ = [
     "declared_ops",
     "describe_device",
     "families",
+    "graphs",
     "home",
     "measure_limits",
     "policy",

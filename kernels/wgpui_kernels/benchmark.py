@@ -12,6 +12,7 @@ from wgpui_kernels.choice import Choice
 from wgpui_kernels.declaration import Args, Draw, Op, map_tensors
 from wgpui_kernels.device import working_dtype
 from wgpui_kernels.ops import declared_ops
+from wgpui_kernels.optional import is_direct
 from wgpui_kernels.targets import INTERPRETER, default_device, triton_target
 from wgpui_kernels.timing import median_ms
 
@@ -60,7 +61,7 @@ def _fitted(op: Op, args: Args) -> Args:
 
 
 def _launch_of(op: Op, family: str, args: Args) -> Choice:
-    if triton_target(args[0].device) == INTERPRETER:
+    if triton_target(args[0].device) == INTERPRETER and not is_direct(family):
         return Choice(family, None, "Triton is only emulated here, which says nothing of its speed")
     return choice.choose_within(op, family, args, op.large(*args))._replace(family=family)
 

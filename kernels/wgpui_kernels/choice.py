@@ -1,6 +1,7 @@
 """Decides which family, and which of its launches, serves a shape class."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,9 +9,9 @@ import torch
 
 from wgpui_kernels.accuracy import Judge, scratch_copy
 from wgpui_kernels.declaration import Args, Config, Op
-from wgpui_kernels.optional import OPTIONAL_FAMILIES
+from wgpui_kernels.optional import OPTIONAL_FAMILIES, direct_kernel, is_direct
 from wgpui_kernels.targets import INTERPRETER, Unavailable, triton_target
-from wgpui_kernels.tuned import Entry, tuning_file
+from wgpui_kernels.tuned import Candidate, Entry, tuning_file
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -43,14 +44,17 @@ def refusal(op: Op, family: str, args: Args) -> str | None:
     target, dtype = triton_target(args[0].device), args[0].dtype
     if family in OPTIONAL_FAMILIES and (absence := OPTIONAL_FAMILIES[family].absence()):
         return absence.reason
-    if isinstance(target, Unavailable):
+    if isinstance(target, Unavailable) and not is_direct(family):
         return target.reason
     if (op.name, family) in failures:
         return f"set aside after it failed with {failures[op.name, family]}"
     if op.module(family) is None:
         return f"{family} has no kernel for this op"
-    if dtype not in DTYPES:
+    if dtype not in DTYPES and not op.tolerance:
         return f"the kernels take fp16, bf16 and fp32, not {dtype}"
+    if is_direct(family):
+        return _direct_refusal(op, family, args)
+    assert not isinstance(target, Unavailable)
     if dtype == torch.bfloat16 and target == INTERPRETER:
         return "Triton's interpreter computes bf16 wrongly"
     if dtype == torch.bfloat16 and target.capability < 80:
@@ -58,7 +62,22 @@ def refusal(op: Op, family: str, args: Args) -> str | None:
     return op.kernels(family).refusal(target, *args)
 
 
+def _direct_refusal(op: Op, family: str, args: Args) -> str | None:
+    if OPTIONAL_FAMILIES[family].needs_nvidia and not args[0].is_cuda:
+        return "the tensors are not on the GPU"
+    try:
+        ask = getattr(direct_kernel(family, op.name), "refusal", lambda *_: None)
+        if reason := ask(*args):
+            return str(reason)
+        return None if candidates(op, family, args) else f"{family} has no candidates for this call"
+    except Exception as error:
+        return f"{family} failed with {first_line(error)}"
+
+
 def candidates(op: Op, family: str, args: Args) -> list[Config]:
+    if direct := direct_kernel(family, op.name):
+        offered = direct.candidates(*args) if hasattr(direct, "candidates") else [{}]
+        return [{str(name): int(value) for name, value in config.items()} for config in offered]  # as JSON keeps them
     target = triton_target(args[0].device)
     assert not isinstance(target, Unavailable), "ask for the refusal first"
     return list(op.kernels(family).candidates(target, *args))
@@ -84,6 +103,29 @@ def choose(op: Op, wanted: str, args: Args, large: bool) -> Choice:
         return choose_within(op, "auto", args, large)
     own = choose_within(op, wanted, args, large)
     return choose_within(op, "auto", args, large)._replace(reason=own.reason) if own.reason else own
+
+
+def choose_checked(op: Op, wanted: str, args: Args, large: bool) -> Choice:
+    """As `choose`. Another library's call that no tuning has checked must first pass on a copy of this one."""
+    chosen = choose(op, wanted, args, large)
+    if not is_direct(chosen.family):
+        return chosen
+    entry = tuned_entry(op, wanted, args, large)
+    if entry and chosen.family in tuned_families(op, entry, args):
+        return chosen
+    if rejected := _rejection(op, [chosen], args):
+        return choose_within(op, "auto", args, large)._replace(reason=f"{chosen.family} was rejected: {rejected}")
+    return chosen
+
+
+def _rejection(op: Op, launches: Sequence[Choice | Candidate], args: Args) -> str | None:
+    try:
+        judge = Judge(op, scratch_copy(op, args, args[0].device))
+        return next(filter(None, (judge.check(launch.family, launch.config).rejected for launch in launches)), None)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return first_line(error)
 
 
 def choose_within(op: Op, wanted: str, args: Args, large: bool) -> Choice:
@@ -131,16 +173,9 @@ def tuned_entry(op: Op, wanted: str, args: Args, large: bool) -> Entry | None:
 
 def verify_import(op: Op, entry: Entry, args: Args) -> None:
     """Check each family's imported winner on a copy of this call; keep the entry as verified, or drop it."""
-    tuned, rejected = tuned_families(op, entry, args), None
-    if winners := list(filter(None, map(entry.best, tuned))):
-        try:
-            judge = Judge(op, scratch_copy(op, args, args[0].device))
-            rejected = next(filter(None, (judge.check(best.family, best.config).rejected for best in winners)), None)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            rejected = first_line(error)
-    if rejected:
+    tuned = tuned_families(op, entry, args)
+    winners = list(filter(None, map(entry.best, tuned)))
+    if winners and (rejected := _rejection(op, winners, args)):
         logger.warning("Dropped the imported tuning of %s (%s): %s", op.name, entry.shape, rejected)
         tuning_file().discard(entry)
     else:  # a family that is absent now could not be checked, so its results must not count later

@@ -17,6 +17,7 @@ from wgpui_kernels.choice import Choice
 from wgpui_kernels.declaration import Args, Config, Cost, Op
 from wgpui_kernels.launch import Compiling, start_compiling, wait_for
 from wgpui_kernels.ops.layout import tf32_switches
+from wgpui_kernels.optional import direct_kernel, is_direct
 from wgpui_kernels.policies import policy
 from wgpui_kernels.replay import replay
 from wgpui_kernels.targets import INTERPRETER, triton_target
@@ -153,9 +154,11 @@ def _bind(op: Op, args: Args) -> Binding:
     except Exception as error:
         _set_aside(op, chosen.family, error)
         return _bind(op, args)
-    return Binding(
-        chosen, run, op.cost(*args), chosen.config is not None and triton_target(first.device) == INTERPRETER
-    )
+    return Binding(chosen, run, op.cost(*args), _launches_triton(chosen) and triton_target(first.device) == INTERPRETER)
+
+
+def _launches_triton(chosen: Choice) -> bool:
+    return chosen.config is not None and not is_direct(chosen.family)
 
 
 def _decide(op: Op, args: Args, large: bool) -> Choice:
@@ -164,7 +167,7 @@ def _decide(op: Op, args: Args, large: bool) -> Choice:
     if entry and not entry.verified:
         choice.verify_import(op, entry, args)
     wait_for(_start_both_sizes(op, args))
-    return choice.choose(op, wanted, args, large)
+    return choice.choose_checked(op, wanted, args, large)
 
 
 def runner(op: Op, chosen: Choice, args: Args) -> Callable[..., Any]:
@@ -181,6 +184,8 @@ def runner(op: Op, chosen: Choice, args: Args) -> Callable[..., Any]:
 
 
 def _launcher(op: Op, family: str, config: Config, args: Args) -> Callable[..., Any]:
+    if direct := direct_kernel(family, op.name):
+        return functools.partial(direct.run, config)
     kernels = op.kernels(family)
     if replayed := replay(kernels, config, args):
         return replayed
@@ -211,7 +216,11 @@ def _overwriting(places: tuple[int, ...], run: Callable[..., Any], *args: Any) -
 
 def start_compiling_choice(op: Op, chosen: Choice, args: Args, device: torch.device) -> list[Compiling]:
     """Only the shapes and dtypes of `args` count, so they may be anywhere."""
-    if chosen.config is None or triton_target(device) == INTERPRETER:
+    if chosen.config is None:
+        return []
+    if direct := direct_kernel(chosen.family, op.name):
+        return [direct.start_compiling(chosen.config, device, *args)] if hasattr(direct, "start_compiling") else []
+    if triton_target(device) == INTERPRETER:
         return []
     _, launches = op.kernels(chosen.family).prepare(chosen.config, *args)
     return [start_compiling(launch, device) for launch in launches]

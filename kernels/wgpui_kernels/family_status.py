@@ -36,6 +36,8 @@ def families() -> list[FamilyStatus]:
     for name, family in OPTIONAL_FAMILIES.items():
         if absence := family.absence():
             statuses[name] = FamilyStatus(name, family.summary, False, *absence, optional=True)
-        else:  # it can run wherever Triton can
+        elif family.launches_triton:
             statuses[name] = replace(statuses["triton"], name=name, summary=family.summary, optional=True)
+        else:
+            statuses[name] = FamilyStatus(name, family.summary, optional=True)
     return list(statuses.values())

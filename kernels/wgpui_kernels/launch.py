@@ -93,7 +93,7 @@ def _note_unforeseen(binary: Any, started: float) -> None:
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
+def compile_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILE_THREADS), thread_name_prefix="wgpui-compile")
 
 
@@ -111,7 +111,7 @@ def start_compiling(launch: Launch, device: torch.device) -> Compiling:
     key = device, launch.identity()
     if key not in _started:
         launch.kernel.device_caches[device.index]  # made on first use, which threads must not race for
-        future = _pool().submit(_build, launch.without_data(), device)
+        future = compile_pool().submit(_build, launch.without_data(), device)
         _started[key] = Compiling(launch.kernel.__name__, future)
     return _started[key]
 

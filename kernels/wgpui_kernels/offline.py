@@ -66,7 +66,8 @@ def faults(target: Target, op: Op, case: Case, dtype: torch.dtype, family: str =
         assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
         if cost.flops < MEMORY_BOUND * cost.bytes and not WIDE_LOAD.search(assembly):
             yield "is bound by memory, but never loads 128 bits at a time"
-        if cost.flops >= MEMORY_BOUND * cost.bytes and dtype != torch.float32 and "mma" not in assembly:
+        multiplies = cost.flops >= MEMORY_BOUND * cost.bytes and binary is binaries[-1]  # earlier ones may quantise
+        if multiplies and dtype != torch.float32 and "mma" not in assembly:
             yield "uses no tensor cores"
     for grow in OTHER_SIZES:
         others = compile_for(target, op, case(Draw("meta", dtype), grow), family=family)
@@ -76,11 +77,12 @@ def faults(target: Target, op: Op, case: Case, dtype: torch.dtype, family: str =
 
 def main() -> int:
     ops, dtypes = declared_ops(), ["bfloat16", "float16", "float32"]
+    launching = [name for name, family in OPTIONAL_FAMILIES.items() if family.launches_triton]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--targets", nargs="+", choices=list(TARGETS), default=list(TARGETS))
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument("--ops", nargs="+", choices=list(ops), default=list(ops))
-    parser.add_argument("--family", choices=["triton", *OPTIONAL_FAMILIES], default="triton")
+    parser.add_argument("--family", choices=["triton", *launching], default="triton")
     options = parser.parse_args()
     failed = False
     for target in options.targets:

@@ -28,7 +28,8 @@ def library(monkeypatch):
     library.__spec__, library.version, library.used = ModuleSpec("other_library", None), "1.0", []
     library.refusal, library.candidates = lambda *_: None, lambda *_: [FIRST, SECOND]
     library.prepare = lambda config, *args: library.used.append(config) or host.prepare(config, *args)
-    family = Family("other", "Other", "Another library's.", {"l2_norm": "other_library"}, lambda: library.version)
+    modules = {"l2_norm": "other_library"}
+    family = Family("other", "Other", "Another library's.", modules, lambda: library.version, launches_triton=True)
     monkeypatch.setitem(sys.modules, "other_library", library)
     monkeypatch.delitem(kernels.OPTIONAL_FAMILIES, "fla")
     monkeypatch.setitem(kernels.OPTIONAL_FAMILIES, "other", family)

@@ -1,9 +1,8 @@
 """flash-linear-attention's kernels, launched by us: its own launchers tune on live data, and again at every start."""
 
 import functools
-from importlib import metadata
 
-from wgpui_kernels.optional.family import Family
+from wgpui_kernels.optional.family import Family, installed
 from wgpui_kernels.targets import Unavailable
 
 # Its kernels' names and arguments are not public, and change between releases.
@@ -14,7 +13,7 @@ DISTRIBUTIONS = ("fla-core", "flash-linear-attention")  # early releases were on
 @functools.cache
 def installed_version() -> str | Unavailable:
     fix = f"pip install flash-linear-attention=={SUPPORTED[-1]}"
-    found = next((package.version for name in DISTRIBUTIONS for package in metadata.distributions(name=name)), None)
+    found = installed(*DISTRIBUTIONS)
     if found is None:
         return Unavailable("flash-linear-attention is not installed", fix)
     if found not in SUPPORTED:
@@ -35,4 +34,5 @@ FLA = Family(
         "gated_rms_norm": f"{__name__}.norms",
     },
     version=installed_version,
+    launches_triton=True,
 )
