@@ -8,6 +8,7 @@ from typing import Any
 from wgpui.jobs import Job, State
 from wgpui.panel import figures
 from wgpui.panel.results import result_of
+from wgpui.panel.roofline import least_ms
 
 RECORDED_KINDS = ("generate", "enhance", "tune", "compare")
 UNRECORDED_STAGES = ("load", "save")
@@ -102,6 +103,5 @@ def share_of_limit(row: OpTime, limits: dict[str, float] | None) -> tuple[float,
     """How close an op came to the device's limit, and which limit binds it."""
     if not (limits and row.ms):
         return None
-    least_ms = {"compute": row.flops / limits["tflops"] / 1e9, "memory": row.bytes / limits["gb_per_s"] / 1e6}
-    binding = max(least_ms, key=lambda name: least_ms[name])
-    return least_ms[binding] / row.ms, binding
+    least, binding = least_ms(row.op, row.flops, row.bytes, limits)
+    return least / row.ms, binding
