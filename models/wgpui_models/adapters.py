@@ -25,6 +25,7 @@ from wgpui_models.single_files.headers import Header, read_header
 from wgpui_models.single_files.reading import CPU, DTYPES, Stored, tensors_of
 
 ADAPTER = "wgpui"
+CONNECTORS = "connectors"  # LTX-2's, between its text encoder and its denoiser
 PREFIX = r"(?:(?:base_model\.model|model|diffusion_model|transformer|unet|pipe\.dit)\.|lora_unet__?|lora_transformer_)*"
 # What follows a layer's name in a key, and the layer's parameter that it changes.
 ROLES = {
@@ -39,7 +40,9 @@ ROLES = {
 # The publishers' layer names that have an underscore, which kohya's names also have for a dot.
 ORIGINAL_WORDS = (
     *("self_attn", "cross_attn", "k_img", "v_img", "norm_k_img", "img_emb", "q_norm", "k_norm", "time_projection"),
-    *("time_embedding", "text_embedding", "patchify_proj", "audio_patchify_proj"),
+    *("time_embedding", "text_embedding", "patchify_proj", "audio_patchify_proj", "text_embedding_projection"),
+    *("aggregate_embed", "video_aggregate_embed", "audio_aggregate_embed", "transformer_1d_blocks"),
+    *("video_embeddings_connector", "audio_embeddings_connector"),
     *(
         f"{kind}adaln_single"
         for kind in ("", "audio_", "prompt_", "audio_prompt_", "av_ca_a2v_gate_", "av_ca_v2a_gate_")
@@ -62,7 +65,7 @@ class Change(NamedTuple):
 
 @dataclass
 class Adapters:
-    """The denoisers must have no offloading hooks when `apply` is called. Skeletons get LoRAs with no weights."""
+    """The models must have no offloading hooks when `apply` is called. Skeletons get LoRAs with no weights."""
 
     pipe: Any
     family: str
@@ -84,19 +87,20 @@ class Adapters:
 
     def apply(self, wanted: Sequence[Lora]) -> None:
         """`wanted` is settled. After a refusal the model has no LoRAs."""
-        denoisers = {name: model for name in EXPERTS["both"] if (model := getattr(self.pipe, name, None)) is not None}
-        self._remove(denoisers.values())
+        names = (*EXPERTS["both"], CONNECTORS)
+        models = {name: model for name in names if (model := getattr(self.pipe, name, None)) is not None}
+        self._remove(models.values())
         notes: list[str] = []
+        changes: dict[str, dict[str, list[Change]]] = {name: defaultdict(list) for name in models}
+        for lora in wanted:
+            if lora["strength"]:
+                for name, key, change in _changes(lora, models, self.family, notes):
+                    changes[name][key].append(change)
         try:
-            for name, model in denoisers.items():
-                changes = defaultdict(list)
-                for lora in wanted:
-                    if lora["strength"] and name in EXPERTS[lora["expert"] or "both"]:
-                        for key, change in _changes(lora, model, self.family, notes):
-                            changes[key].append(change)
-                self._change(model, changes)
+            for name, model in models.items():
+                self._change(model, changes[name])
         except BaseException:
-            self._remove(denoisers.values())
+            self._remove(models.values())
             raise
         self._applied, self.notes = _state(wanted), list(dict.fromkeys(notes))
 
@@ -118,9 +122,9 @@ class Adapters:
         if low_rank:
             _inject(model, low_rank)
 
-    def _remove(self, denoisers: Iterable[nn.Module]) -> None:
+    def _remove(self, models: Iterable[nn.Module]) -> None:
         self._applied, self.notes = [], []
-        for model in denoisers:
+        for model in models:
             for name, layer in list(model.named_modules()):
                 if base := layer._modules.get("base_layer"):
                     model.set_submodule(name, base)
@@ -153,19 +157,37 @@ def _inject(model: Any, changes: Mapping[str, list[Change]]) -> None:
         layer.eval()
 
 
-def _changes(lora: Lora, model: nn.Module, family: str, notes: list[str]) -> list[tuple[str, Change]]:
-    """By the key of the model's parameter."""
+def _changes(
+    lora: Lora, models: Mapping[str, nn.Module], family: str, notes: list[str]
+) -> list[tuple[str, str, Change]]:
+    """Each with the name of its model and the key of its parameter."""
+    header, used = read_header(Path(lora["path"])), set[str]()
     try:
-        return _matched(lora, model, family, notes)
+        changes = [
+            (name, key, change)
+            for name in (*EXPERTS[lora["expert"] or "both"], CONNECTORS)
+            if name in models
+            for key, change in _matched(lora, header, models[name], name if name == CONNECTORS else family, used)
+        ]
     except (TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise Refusal(f"{lora['path']} has a damaged alpha or damaged settings: {error}") from error
+    unused = sorted(header.entries.keys() - used)
+    if not changes:
+        raise Refusal(f"{header.path.name} does not fit this model, which has no {unused[0]} or any of the rest.")
+    if unused:
+        notes.append(
+            f"{header.path.name} is applied only in part: this model has no place for {len(unused):,} of its "
+            f"{len(header.entries):,} tensors, such as {unused[0]}."
+        )
+    return changes
 
 
-def _matched(lora: Lora, model: nn.Module, family: str, notes: list[str]) -> list[tuple[str, Change]]:
-    header = read_header(Path(lora["path"]))
-    tensors, parameters, settings = tensors_of(header), dict(model.named_parameters()), _peft_settings(header)
-    groups = renaming.denoiser_names(family, _grouped(tensors, parameters))
-    changes, used = [], set()
+def _matched(lora: Lora, header: Header, model: nn.Module, naming: str, used: set[str]) -> list[tuple[str, Change]]:
+    """`naming` is a denoiser's family, or CONNECTORS. The keys of the tensors that are taken are added to `used`."""
+    parameters, settings = dict(model.named_parameters()), _peft_settings(header)
+    groups = _grouped(tensors_of(header), parameters)
+    groups = renaming.connector_names(groups) if naming == CONNECTORS else renaming.denoiser_names(naming, groups)
+    changes = []
     for key, group in groups.items():
         if key not in parameters:
             continue
@@ -174,31 +196,28 @@ def _matched(lora: Lora, model: nn.Module, family: str, notes: list[str]) -> lis
         shape = (owner.out_features, owner.in_features) if packed else tuple(parameters[key].shape)
         if (up := group.get("up")) and (down := group.get("down")):
             rank = down.shape[0] if down.shape else 0
-            if not rank or up.shape[:2] != (shape[0], rank) or down.entry.elements != rank * math.prod(shape[1:]):
+            if rank and up.shape[:2] == (shape[0], rank) and down.entry.elements == rank * math.prod(shape[1:]):
+                changes.append((key, Change(lora["strength"] * _scaling(key, group, settings), up, down)))
+                used |= {group[role].key for role in ("up", "down", "alpha") if role in group}
+            elif key != "patch_embedding.weight":  # which alone differs between Wan's text and image models
                 raise Refusal(
                     f"{header.path.name} does not fit this model: its {up.key} is {list(up.shape)} by "
                     f"{list(down.shape)}, and the layer is {list(shape)}."
                 )
-            changes.append((key, Change(lora["strength"] * _scaling(key, group, settings), up, down)))
-            used |= {group[role].key for role in ("up", "down", "alpha") if role in group}
         for role in ("diff", "diff_b", "diff_m", "up_bias"):
             if (whole := group.get(role)) and whole.entry.elements == math.prod(shape) and not packed:
                 pair = groups.get(key.removesuffix("bias") + "weight", {})
                 factor = _scaling(key, pair, settings) if role == "up_bias" and "down" in pair else 1
                 changes.append((key, Change(lora["strength"] * factor, whole)))
                 used.add(whole.key)
-    if not changes:
-        raise Refusal(f"{header.path.name} does not fit this model, which has no {min(tensors)} or any of the rest.")
-    if unused := sorted(tensors.keys() - used):
-        notes.append(
-            f"{header.path.name} is applied only in part: this model has no place for {len(unused):,} of its "
-            f"{len(tensors):,} tensors, such as {unused[0]}."
-        )
     return changes
 
 
 def _grouped(tensors: Mapping[str, Stored], parameters: Iterable[str]) -> dict[str, dict[str, Stored]]:
-    """By the parameter that they change, still in the file's naming, and then by role."""
+    """By the parameter that they change, still in the file's naming, and then by role.
+
+    A trainer that compiles the model leaves `_orig_mod` in its names.
+    """
     words = {word for key in parameters for word in key.split(".") if "_" in word}.union(ORIGINAL_WORDS)
     word = re.compile(f"(?:{'|'.join(sorted(words, key=len, reverse=True))})(?=[._]|$)|[^._]+")
     patterns = {role: re.compile(f"{PREFIX}(.+?){ending}") for role, (ending, _) in ROLES.items()}
@@ -206,7 +225,7 @@ def _grouped(tensors: Mapping[str, Stored], parameters: Iterable[str]) -> dict[s
     for key, tensor in tensors.items():
         for role, pattern in patterns.items():
             if tensor.entry.dtype in DTYPES and (found := pattern.fullmatch(key)):
-                layer = ".".join(word.findall(found[1]))
+                layer = ".".join(word.findall(found[1].replace("_orig_mod", "")))
                 is_parameter = layer.endswith(("modulation", "scale_shift_table"))
                 groups[layer if is_parameter else f"{layer}.{ROLES[role][1]}"][role] = tensor
     return groups

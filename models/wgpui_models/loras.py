@@ -21,7 +21,9 @@ UP = r"[._]lora(?:_linear_layer)?[._](?:B|up)(?:\.default)?(?:\.weight)?"
 OTHER_METHODS = {"LoKr": r"\.lokr_w", "LoHa": r"\.hada_w", "DoRA": r"\.dora_scale|lora_magnitude_vector"}
 # A dot also stands for the underscore of kohya's names.
 _BLOCK = r"(transformer.)?blocks.(\d+).(?:self_attn|cross_attn|attn[12]|ffn?|audio|video_to)"
-_AS_WIDE_AS_THE_MODEL = rf"blocks.\d+.(?:self_attn.[qkv]|attn1.to_[qkv]|cross_attn.q|ffn?.(?:0|net.0.proj)){DOWN}$"
+_AS_WIDE_AS_THE_MODEL = (
+    rf"^(?!.*connector).*blocks.\d+.(?:self_attn.[qkv]|attn1.to_[qkv]|cross_attn.q|ffn?.(?:0|net.0.proj)){DOWN}$"
+)
 
 
 class Lora(TypedDict):

@@ -107,6 +107,38 @@ def test_a_distillation_loras_changes_to_norms_biases_and_modulation_are_applied
     assert torch.equal(call(loaded), base)
 
 
+@pytest.mark.parametrize("naming", ["diffusers", "Lightricks"])
+def test_ltx2s_lora_reaches_the_text_projection_and_the_connectors(naming, tmp_path):
+    loaded = load(resolve(folder_of("ltx-2.3")), dtype=torch.float32)
+    connectors = loaded.pipe.connectors
+    pairs = {key[7:]: pair for key, pair in files.lora_pairs(torch.nn.ModuleDict({"blocks": connectors})).items()}
+    weights = files.lora_weights(files.lora_pairs(loaded.pipe.transformer), "ComfyUI", files.LTX_DENOISER)
+    for name, (down, up) in pairs.items():
+        layer = f"connectors.{name}" if naming == "diffusers" else files.renamed(name, files.LTX_CONNECTORS)
+        weights |= {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
+    width = connectors.config.caption_channels * connectors.config.text_proj_in_factor
+    text = torch.randn(1, 128, width).to(loaded.device), torch.ones(1, 128, dtype=torch.long, device=loaded.device)
+    base, truth = connectors(*text)[0], merged(connectors, (pairs, 0.5))(*text)[0]
+    call(loaded, {"path": str(files.save(weights, tmp_path / "a")), "strength": 0.5})
+    assert error(connectors(*text)[0], truth) < 1e-4 < 1e-2 < error(base, truth)
+    assert loaded.adapters.notes == []
+    call(loaded)
+    assert torch.equal(connectors(*text)[0], base)
+
+
+def test_a_compiled_text_models_lora_works_on_the_image_model_but_for_its_patch_embedding(tmp_path):
+    loaded = load(resolve(folder_of("i2v")), dtype=torch.float32)
+    text_model = files.wan("t2v")[0].transformer
+    pairs, (width, *patch) = files.lora_pairs(text_model), text_model.patch_embedding.weight.shape
+    weights = files.lora_weights(pairs, "ComfyUI", files.WAN_DENOISER)
+    weights = {key.replace(".self_attn", "._orig_mod.self_attn"): tensor for key, tensor in weights.items()}
+    weights["diffusion_model.patch_embedding.lora_down.weight"] = torch.ones(4, *patch)
+    weights["diffusion_model.patch_embedding.lora_up.weight"] = torch.ones(width, 4, 1, 1, 1)
+    truth = call(loaded, model=merged(loaded.pipe.transformer, (pairs, 1)))
+    assert error(call(loaded, {"path": str(files.save(weights, tmp_path / "a"))}), truth) < 1e-4
+    assert "no place for 2 of its 42 tensors, such as diffusion_model.patch_embedding" in loaded.adapters.notes[0]
+
+
 def test_a_lora_that_diffusers_saved_keeps_its_alpha(tmp_path):
     import peft
 

@@ -20,7 +20,8 @@ Rules = Sequence[tuple[str, str | None]]  # a pattern and its replacement, or No
 NOT_WEIGHTS = ("scale_input", "input_scale", "comfy_quant", "scaled_fp8", "spiece_model", "logit_scale", ".sigmas")
 _CONNECTORS: Rules = [
     (r"^.*?\.(?=\w+_embeddings_connector|\w*aggregate_embed)", ""),
-    (r"^(?!(\w+_embeddings_connector|\w*aggregate_embed)\.)", None),
+    (r"^(?!(\w+_embeddings_connector|\w*aggregate_embed|connectors)\.)", None),
+    (r"^connectors\.", ""),
     ("_embeddings_connector", "_connector"),
     ("transformer_1d_blocks", "transformer_blocks"),
     ("aggregate_embed", "text_proj_in"),
@@ -100,7 +101,12 @@ def weights_of(contents: Contents, part: str) -> dict[str, Stored]:
 
 def connectors_in(contents: Contents) -> dict[str, Stored]:
     """LTX-2 keeps its connectors with the denoiser, and the projection before them apart. A file may have either."""
-    return _renamed(_with_scales(tensors_of(contents.header)), _CONNECTORS)
+    return connector_names(_with_scales(tensors_of(contents.header)))
+
+
+def connector_names(weights: Mapping[str, T]) -> dict[str, T]:
+    """Without the keys of other parts."""
+    return _renamed(weights, _CONNECTORS)
 
 
 def denoiser_names(family: str, weights: Mapping[str, T]) -> dict[str, T]:
