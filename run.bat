@@ -32,6 +32,14 @@ findstr /b /c:"torch>" "%ROOT%requirements.txt" >"%VENV%\torch.txt"
 copy /y /b "%ROOT%requirements.txt" "%VENV%\installed-requirements.txt" >nul
 
 :ready
+rem spandrel asks for torchvision, which no upscaler uses, and which would replace torch with a version of its choosing.
+call :install requirements-upscale.txt --no-deps || goto install_failed
+set "WINDOW="
+if "%~1"=="launcher" if "%~2"=="" set "WINDOW=1"
+if "%~1"=="--window" set "WINDOW=1"
+if "%~2"=="--window" set "WINDOW=1"
+if "%~3"=="--window" set "WINDOW=1"
+if defined WINDOW call :install requirements-window.txt || goto install_failed
 if "%~1"=="test" goto test
 "%VENV_PYTHON%" "%ROOT%app.py" %*
 exit /b %ERRORLEVEL%
@@ -50,6 +58,12 @@ set "PYTHONPATH=.;kernels;models"
 "%VENV%\Scripts\lint-imports.exe" || exit /b 1
 "%VENV_PYTHON%" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 exit /b %ERRORLEVEL%
+
+:install
+fc /b "%ROOT%%1" "%VENV%\installed-%1" >nul 2>&1 && exit /b 0
+"%VENV_PYTHON%" -m pip install --no-warn-conflicts -r "%ROOT%%1" %2 1>&2 || exit /b 1
+copy /y /b "%ROOT%%1" "%VENV%\installed-%1" >nul
+exit /b 0
 
 :no_python
 echo wgpui: Python 3.11 or newer is needed. Install it from python.org, then run this again. 1>&2

@@ -29,7 +29,7 @@ make_venv() {
 }
 
 pip_install() {
-    "$python" -m pip install --disable-pip-version-check "$@"
+    "$python" -m pip install --disable-pip-version-check --no-warn-conflicts "$@"
 }
 
 # On Linux pip's usual torch is the CUDA build, whose gigabytes are of no use without an NVIDIA card.
@@ -54,12 +54,19 @@ install() {
     echo "wgpui: installing the packages of $1 into $venv. The first time takes a few minutes."
     "$python" -m pip --version &>/dev/null || make_venv
     [[ $1 != requirements.txt ]] || install_torch
-    pip_install -r "$list" || fail "The install stopped; pip's message is above. Run this again to resume."
+    pip_install -r "$list" "${@:2}" || fail "The install stopped; pip's message is above. Run this again to resume."
     cp "$list" "$installed"
 }
 
 # Standard output stays clean for --json.
 install requirements.txt >&2
+# spandrel asks for torchvision, which no upscaler uses, and which would replace torch with a version of its choosing.
+install requirements-upscale.txt --no-deps >&2
+for word; do
+    if [[ $word == --window || $* == launcher ]]; then
+        install requirements-window.txt >&2
+    fi
+done
 
 if [[ ${1-} != test ]]; then
     exec "$python" "$root/app.py" "$@"
