@@ -8,6 +8,7 @@ from wgpui_kernels.family_status import FamilyStatus, families
 from wgpui_kernels.ops import declared_ops
 from wgpui_kernels.optional import OPTIONAL_FAMILIES
 from wgpui_kernels.policies import FAMILIES, PRECISIONS, Policy, policy, use
+from wgpui_kernels.precision import PrecisionCheck, precision_checks
 from wgpui_kernels.recorder import Recording, record
 from wgpui_kernels.storage import home
 from wgpui_kernels.tuned import TuningFile, tuning_file
@@ -21,6 +22,7 @@ __all__ = [
     "FamilyStatus",
     "Limits",
     "Policy",
+    "PrecisionCheck",
     "Recording",
     "TuningFile",
     "TuningReport",
@@ -33,6 +35,7 @@ __all__ = [
     "home",
     "measure_limits",
     "policy",
+    "precision_checks",
     "record",
     "set_aside",
     "tune",

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from wgpui_kernels.declaration import Args, Config, Op, map_tensors
+from wgpui_kernels.optional import direct_kernel
 
 TIMES_STOCK_ERROR = 1.25
 FP32_ERROR = 1e-5
+FAST_ERROR = 0.06  # the most that one 8-bit kernel may be off
 SCRATCH_BYTES = {"cuda": 3 * 2**28, "cpu": 2**23}  # of one call's inputs and outputs
 WORKING_COPIES = 12  # the truth in a wider dtype, the reference's temporaries, and a candidate's output
 
@@ -44,18 +46,25 @@ def run_checked(op: Op, family: str, config: Config | None, args: Args) -> tuple
     args = _own_output(op, args)
     if config is None:
         return op.result(op.native(*args), args)
+    if direct := direct_kernel(family, op.name):
+        return op.result(direct.run(config, *args), args)
     returned, launches = op.kernels(family).prepare(config, *args)
-    map_tensors(lambda output: output.fill_(math.nan), returned)
+    map_tensors(lambda output: output.fill_(math.nan if output.is_floating_point() else -128), returned)
     for launch in launches:
         launch()
     return op.result(returned, args)
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    """PyTorch has no arithmetic in fp8, and no norm of integers."""
+    return tensor.float() if tensor.element_size() == 1 else tensor
 
 
 def relative_error(values: Sequence[Tensor], truths: Sequence[Tensor]) -> float:
     """The worst relative L2 error among a call's outputs; infinite if any is NaN."""
     errors = [
         float((value - truth).norm() / truth.norm().clamp_min(1e-30))
-        for value, truth in zip(values, truths, strict=True)
+        for value, truth in zip(map(_comparable, values), map(_comparable, truths), strict=True)
     ]
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
@@ -70,7 +79,7 @@ class Judge:
         widened = map_tensors(lambda tensor: tensor.to(wide) if tensor.is_floating_point() else tensor, args)
         self.truth = self._reference(widened)
         self.stock_error = relative_error(self._reference(args), self.truth)
-        self.limit = max(TIMES_STOCK_ERROR * self.stock_error, FP32_ERROR)
+        self.limit = op.tolerance or max(TIMES_STOCK_ERROR * self.stock_error, FP32_ERROR)
 
     def _reference(self, args: Args) -> tuple[Tensor, ...]:
         args = _own_output(self.op, args)
@@ -83,6 +92,7 @@ class Judge:
             return Verdict(error, "its output holds NaN or infinity")
         if error > self.limit:
             return Verdict(error, f"its error, {error:.2e}, is over the limit of {self.limit:.2e}")
-        if config is not None and not all(map(torch.equal, outputs, run_checked(self.op, family, config, self.args))):
+        again = () if config is None else run_checked(self.op, family, config, self.args)
+        if not all(map(torch.equal, map(_comparable, outputs), map(_comparable, again))):
             return Verdict(error, "its output changes from run to run")
         return Verdict(error, None)

@@ -80,6 +80,7 @@ class Op:
     in_place: bool = False  # overwrites its first argument, and returns nothing
     state_at: int | None = None  # the place of an argument named `state`, which it reads and then overwrites
     scalar: bool = False  # bound by arithmetic that tensor cores cannot do, and not by memory
+    tolerance: float = 0  # an 8-bit op's limit of relative L2 error, in place of the accuracy rule
 
     def module(self, family: str) -> str | None:
         optional = OPTIONAL_FAMILIES.get(family)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from wgpui_kernels.optional import OPTIONAL_FAMILIES
 
 FAMILIES = ("auto", "triton", "native", "stock", *OPTIONAL_FAMILIES)
-PRECISIONS = ("exact",)
+PRECISIONS = ("exact", "fast")
 
 
 class Policy(NamedTuple):

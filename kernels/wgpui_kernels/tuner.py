@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from wgpui_kernels import choice, dispatch
+from wgpui_kernels import choice, dispatch, precision
 from wgpui_kernels.accuracy import Judge, copy_to, scratch_copy
 from wgpui_kernels.choice import Choice
 from wgpui_kernels.declaration import Args, Op
 from wgpui_kernels.launch import Compiling, abandon_queued_compiles, wait_for
 from wgpui_kernels.policies import policy, use
+from wgpui_kernels.precision import PrecisionCheck
 from wgpui_kernels.targets import INTERPRETER, triton_target
 from wgpui_kernels.timing import median_ms
 from wgpui_kernels.tuned import Candidate, Entry, Setup, tuning_file
@@ -44,6 +45,7 @@ class TuningReport:
     cancelled: bool = False
     seconds: float = 0
     interpreted: bool = False  # Triton was emulated, so its times are not speeds
+    precision: list[PrecisionCheck] = field(default_factory=list)  # of each denoiser, under precision fast
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **asdict(self)}
@@ -110,13 +112,13 @@ def tune(
     """Run `call` once, then tune every op and shape class that it met. Each result is stored as it is found.
 
     `progress` gets (done, total, label). `force` also tunes again what is tuned already.
+    Under precision fast, `call` then runs again, and each denoiser in it measures its error.
     """
     started, report, collector = time.perf_counter(), TuningReport(), _Collector(force)
     tell, stop = progress or (lambda done, total, label: None), cancelled or (lambda: False)
-    now = policy()
-    with use("auto" if now.family == "stock" else now.family, now.precision, dict(now.overrides)):  # noqa: SIM117
-        with dispatch.observing(collector):
-            call()
+    models = precision.Tuning(stop)
+    with dispatch.observing(collector):
+        _run(call, models)
     classes = sorted(collector.met.values(), key=lambda met: -met.flops)  # a cancel keeps what matters most
     try:
         with torch.no_grad():
@@ -130,12 +132,27 @@ def tune(
                     break
                 report.results.append(_tune_class(met))
                 report.interpreted |= triton_target(met.device) == INTERPRETER
-            else:
-                tell(len(classes), len(classes), "done")
     finally:
         abandon_queued_compiles()
+    if not report.cancelled:
+        changed = not all(result.reused for result in report.results)
+        models.due = {key for key, check in models.checks.items() if changed or check is None}
+        if models.due:
+            tell(len(classes), len(classes) + 1, "the error of precision fast")
+            _run(call, models)
+            report.cancelled = stop()
+        report.precision = [check for check in models.checks.values() if check]
+    if not report.cancelled:
+        tell(len(classes), len(classes), "done")
     report.seconds = time.perf_counter() - started
     return report
+
+
+def _run(call: Callable[[], object], models: precision.Tuning) -> None:
+    now = policy()
+    family = "auto" if now.family == "stock" else now.family
+    with use(family, now.precision, dict(now.overrides)), precision.during(models):
+        call()
 
 
 def _start_compiling(met: _Met) -> None:

@@ -21,13 +21,16 @@ store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_globa
 
 
 def swizzled_descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(min(128, 2 * block[-1]), element_bitwidth=16, rank=len(block))
+    size = tensor.element_size()
+    layout = gl.NVMMASharedLayout(min(128, size * block[-1]), element_bitwidth=8 * size, rank=len(block))
     return TensorDescriptor(tensor, list(tensor.shape), descriptor_strides(tensor), block, layout)
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+def accumulator_layout(columns: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(
+        version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // operand_bits]
+    )
 
 
 @gluon.jit

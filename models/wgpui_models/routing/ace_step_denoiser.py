@@ -17,10 +17,14 @@ from wgpui_kernels.ops.pointwise import swiglu_
 from wgpui_models.routing.backends import users_choice
 from wgpui_models.routing.binding import RoutedProcessor, Routes, is_routed, routed, runs_stock
 from wgpui_models.routing.denoiser import Context, Projection, Rope, attend, denoiser_routes
+from wgpui_models.routing.eight_bit import in_8_bits
 from wgpui_models.routing.graphed import graphed
+from wgpui_models.routing.projections import project
 from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream
 from wgpui_models.routing.waveform import lone_convolution
+
+EIGHT_BIT = r"layers\.\d+\.(\w+_norm|self_attn\.to_[kv]|\w+_attn\.to_(q|out\.0)|mlp\.\w+_proj)"
 
 
 class Positions(NamedTuple):
@@ -71,7 +75,7 @@ def _attention(
 
 @routed
 def _feed_forward(self: Any, x: Tensor) -> Tensor:
-    return linear(swiglu_(linear(x, self.up_proj), linear(x, self.gate_proj)), self.down_proj)
+    return project(swiglu_(project(x, self.up_proj), project(x, self.gate_proj)), self.down_proj)
 
 
 @routed
@@ -114,6 +118,7 @@ def _through_layers(model: Any, x: Tensor, modulation: Tensor, context: Tensor) 
 
 
 @routed
+@in_8_bits(ace.AceStepTransformer1DModel, EIGHT_BIT)
 @apply_lora_scale("attention_kwargs")
 @graphed
 @rehearsed

@@ -1,5 +1,6 @@
 """What all denoisers share: attention, feed-forward, and the norm and embedding layers of diffusers."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,18 +16,51 @@ from torch import Tensor, nn
 from wgpui_kernels.ops.linear import linear, linear_by_weight
 from wgpui_kernels.ops.modulated_norm import gated_add_norm, modulated_norm
 from wgpui_kernels.ops.rms_norm_rope import rms_norm_rope_
+from wgpui_models.routing import eight_bit_layers as eight_bit
 from wgpui_models.routing import splitting
-from wgpui_models.routing.binding import Forward, RoutedProcessor, Routes, Unknown, expect, routed, stock_forward
-from wgpui_models.routing.projections import Context, Projection, Rope, gated_, opened
+from wgpui_models.routing.backends import attention_for, users_choice
+from wgpui_models.routing.binding import (
+    Forward,
+    RoutedProcessor,
+    Routes,
+    Unknown,
+    expect,
+    has_hooks,
+    routed,
+    stock_forward,
+)
+from wgpui_models.routing.projections import Context, Core, Projection, Rope, gated_, opened, project
 
 
 def _project(x: Tensor, projection: Projection, head_dim: int, rope: Rope | None = None) -> Tensor:
-    heads = linear(x, projection.layer, outputs=projection.outputs).unflatten(-1, (-1, head_dim))
+    heads = project(x, projection.layer, projection.outputs).unflatten(-1, (-1, head_dim))
     return projection.normalise_(heads, rope)
 
 
 def merge_heads(attended: Tensor, out: nn.Module, x: Tensor, gates: nn.Module | None) -> Tensor:
-    return linear(gated_(attended, x, gates).flatten(2), out)
+    return project(gated_(attended, x, gates).flatten(2), out)
+
+
+def core_for(processor: Any, mask: Any) -> Core | None:
+    """None for plain attention."""
+    plain = mask is None and users_choice(processor) is None
+    return None if plain else functools.partial(attention_for, processor, mask)
+
+
+def _fuses(x: Tensor, query: Projection, context: Context, head_dim: int, rope: Rope | None) -> bool:
+    """Whether 8-bit attention can do the work of both norms, and the rotation."""
+    norms: Any = query.norm, context.key.norm
+    alike = context.tokens is x and context.rope is rope and (rope is None or 2 * rope.cos.shape[3] == head_dim)
+    plain = all(type(norm) is nn.RMSNorm and norm.weight is not None for norm in norms) and not has_hooks(norms)
+    return alike and plain and context.is_in_8_bits(head_dim) and norms[0].eps == norms[1].eps
+
+
+def _attend_fused(x: Tensor, query: Projection, context: Context, head_dim: int, rope: Rope | None) -> Tensor:
+    parts: Any = query, context.key, context.value
+    q, k, v = (project(x, part.layer, part.outputs).unflatten(-1, (-1, head_dim)) for part in parts)
+    cos, sin, interleaved = rope or (None, None, True)
+    weights, eps = (parts[0].norm.weight, parts[1].norm.weight), _eps_of(parts[0].norm)
+    return eight_bit.attend(context.key.layer, q, k, v, *weights, cos, sin, eps=eps, interleaved=interleaved)
 
 
 def attend(
@@ -41,6 +75,8 @@ def attend(
     """Project, normalise, rotate, attend and project back. Each context has a softmax of its own, and they add up."""
     if splitting.current and splitting.splits_heads(x, contexts):
         return splitting.attend_by_groups(x, query, contexts, out, head_dim, rope, gates)
+    if eight_bit.current and len(contexts) == 1 and _fuses(x, query, contexts[0], head_dim, rope):
+        return merge_heads(_attend_fused(x, query, contexts[0], head_dim, rope), out, x, gates)
     q = _project(x, query, head_dim, rope)
 
     def attend_to(context: Context) -> Tensor:
@@ -65,9 +101,20 @@ def feed_forward(
     gelu: Any = "tanh" if activation is None else "erf" if activation is F.gelu else ""
     activate: Any = _unchanged if gelu else activation
     if splitting.current and splitting.is_long(x):
-        widen, narrow = opened(first, x, gelu=gelu), opened(second, x)
-        return splitting.by_chunks(x, lambda chunk: narrow(activate(widen(x[:, chunk]))), consumed)
+        run = _opened_feed_forward(x, first, gelu, activate, second)
+        return splitting.by_chunks(x, lambda chunk: run(x[:, chunk]), consumed)
+    if eight_bit.current and (first in eight_bit.current.linears or second in eight_bit.current.linears):
+        return _opened_feed_forward(x, first, gelu, activate, second)(x)
     return linear(activate(linear(x, first, gelu=gelu)), second)
+
+
+def _opened_feed_forward(like: Tensor, first: nn.Module, gelu: str, activate: Forward, second: nn.Module) -> Forward:
+    """In 8 bits, GELU is part of rounding the second layer's input, unless a LoRA has to read that too."""
+    if rounded := eight_bit.product(second, second, like, None):
+        widen = opened(first, like)
+        return lambda x: rounded(activate(widen(x)), gelu)
+    widen, narrow = opened(first, like, gelu=gelu), opened(second, like)
+    return lambda x: narrow(activate(widen(x)))
 
 
 def _unchanged(x: Tensor) -> Tensor:
@@ -94,10 +141,17 @@ def _timestep_embedding(self: TimestepEmbedding, sample: Tensor, condition: Tens
     return feed_forward(sample, self.linear_1, self.act, self.linear_2)
 
 
-def _normalise(x: Tensor, add: tuple[Tensor, Tensor | None] | None = None, **options: Any) -> Any:
+def _can_carry_rounding() -> bool:
+    """A split overwrites a norm's result, and in inference mode nothing would show that a hook had."""
+    return splitting.current is None and not torch.is_inference_mode_enabled()
+
+
+def _normalise(norm: nn.Module, x: Tensor, add: tuple[Tensor, Tensor | None] | None = None, **options: Any) -> Any:
     """With `add`, a (y, gate), returns the gated sum and its norm. `options` are the op's: scale, shift and rows."""
     if splitting.current and splitting.splits_stream(x, options.get("rows"), options.get("scale"), add and add[1]):
         return splitting.through_stream_(modulated_norm if add is None else gated_add_norm, x, add, **options)
+    if eight_bit.current and norm in eight_bit.current.norms and _can_carry_rounding():
+        return eight_bit.normalise(x, add, **options)
     if add is not None:
         return gated_add_norm(x, *add, **options)
     if x.ndim == 3:
@@ -109,7 +163,7 @@ def _normalise(x: Tensor, add: tuple[Tensor, Tensor | None] | None = None, **opt
 def _layer_norm(self: nn.LayerNorm, inputs: Tensor, **options: Any) -> Any:
     if len(self.normalized_shape) > 1:
         return stock_forward(self, inputs, **options)
-    return _normalise(inputs, weight=self.weight, bias=self.bias, eps=self.eps, **options)
+    return _normalise(self, inputs, weight=self.weight, bias=self.bias, eps=self.eps, **options)
 
 
 def _normalise_heads_(
@@ -126,15 +180,19 @@ def _normalise_heads_(
     return rms_norm_rope_(x, weight, cos, sin, eps=eps, across_heads=width != x.shape[-1], interleaved=interleaved)
 
 
+def _eps_of(norm: nn.RMSNorm) -> float:
+    return torch.finfo(torch.float32).eps if norm.eps is None else norm.eps  # PyTorch's choice for 16 bits too
+
+
 @routed
 def _rms_norm(self: nn.RMSNorm, x: Tensor, *, heads_in_place: bool = False, **options: Any) -> Any:
     """With `heads_in_place`, x is queries or keys and the options are `rope` and `share`."""
-    eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps  # PyTorch's choice for 16 bits too
+    eps = _eps_of(self)
     if heads_in_place:
         return _normalise_heads_(x, self.weight, eps, self.normalized_shape[0], **options)
     if len(self.normalized_shape) > 1:
         return stock_forward(self, x, **options)
-    return _normalise(x, weight=self.weight, eps=eps, rms=True, **options)
+    return _normalise(self, x, weight=self.weight, eps=eps, rms=True, **options)
 
 
 @routed
@@ -144,7 +202,7 @@ def _diffusers_rms_norm(self: RMSNorm, hidden_states: Tensor, *, heads_in_place:
         return _normalise_heads_(hidden_states, self.weight, self.eps, self.dim[0], **options)
     if not options and self.weight is not None and self.weight.dtype != hidden_states.dtype:
         return stock_forward(self, hidden_states)  # its result takes the weight's dtype
-    return _normalise(hidden_states, weight=self.weight, bias=self.bias, eps=self.eps, rms=True, **options)
+    return _normalise(self, hidden_states, weight=self.weight, bias=self.bias, eps=self.eps, rms=True, **options)
 
 
 SHARED_FORWARDS: dict[type, Forward] = {

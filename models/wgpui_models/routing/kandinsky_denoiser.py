@@ -3,23 +3,28 @@
 A timestep is per batch entry and a RoPE table is shared by all heads, so the stock code around the blocks is kept.
 """
 
-import functools
 from typing import Any
 
+import torch
 from diffusers import Kandinsky5Transformer3DModel, Kandinsky6Transformer3DModel
 from diffusers.models.transformers import transformer_kandinsky as five
 from diffusers.models.transformers import transformer_kandinsky6 as six
 from torch import Tensor, nn
 
-from wgpui_models.routing.backends import attention_for
+from wgpui_models.routing.backends import attention_for, users_choice
 from wgpui_models.routing.binding import RoutedProcessor, Routes, routed, runs_stock, stock_forward
-from wgpui_models.routing.denoiser import attend, denoiser_routes, feed_forward
+from wgpui_models.routing.denoiser import attend, core_for, denoiser_routes, feed_forward
+from wgpui_models.routing.eight_bit import in_8_bits
 from wgpui_models.routing.projections import Context, Core, Projection, Rope
 from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream
 
 Block = Any  # of either version: they name their layers alike
 Tables = tuple[Tensor, ...]  # shift, scale and gate
+EIGHT_BIT = (
+    r"visual_transformer_blocks\.\d+\.(video_dec_block\.)?(\w+_norm|self_attention|self_attention\.to_(key|value)"
+    r"|(self|cross)_attention\.(to_query|out_layer)|feed_forward\.(in_layer|out_layer|net\.0\.proj|net\.2))"
+)
 
 
 def _rope(matrices: Tensor | None) -> Rope | None:
@@ -31,7 +36,7 @@ def _rope(matrices: Tensor | None) -> Rope | None:
 
 
 def _attend(
-    attn: Any, x: Tensor, tokens: Tensor | None, rope: Rope | None, key_rope: Rope | None, core: Core
+    attn: Any, x: Tensor, tokens: Tensor | None, rope: Rope | None, key_rope: Rope | None, core: Core | None
 ) -> Tensor:
     key, value = Projection(attn.to_key, attn.key_norm), Projection(attn.to_value)
     context = Context(x if tokens is None else tokens, key, value, key_rope, core=core)
@@ -60,7 +65,8 @@ class RoutedKandinsky5AttnProcessor(RoutedProcessor, five.Kandinsky5AttnProcesso
             return attention_for(self, blocks, q, k, v)
 
         rope = _rope(rotary_emb)
-        return _attend(attn, hidden_states, encoder_hidden_states, rope, rope, core)
+        plain = sparse_params is None and hidden_states.dtype == torch.bfloat16 and users_choice(self) is None
+        return _attend(attn, hidden_states, encoder_hidden_states, rope, rope, None if plain else core)
 
 
 class RoutedKandinsky6AttnProcessor(RoutedProcessor, six.Kandinsky6AttnProcessor):
@@ -79,7 +85,7 @@ class RoutedKandinsky6AttnProcessor(RoutedProcessor, six.Kandinsky6AttnProcessor
             attn_mask = attn_mask[:, None, None]
         rope = _rope(rotary_emb)
         key_rope = rope if rotary_emb_kv is rotary_emb else _rope(rotary_emb_kv)
-        core = functools.partial(attention_for, self, attn_mask)
+        core = core_for(self, attn_mask)
         return _attend(attn, hidden_states, encoder_hidden_states, rope, key_rope, core)
 
 
@@ -195,7 +201,10 @@ def _visual_block6(
     return tuple(None if modality is None else modality.feed_forward() for modality in (video, audio))
 
 
-_transformer = routed(rehearsed(stock_forward))
+_transformer5 = routed(in_8_bits(Kandinsky5Transformer3DModel, EIGHT_BIT)(rehearsed(stock_forward)))
+_transformer6 = routed(
+    in_8_bits(Kandinsky6Transformer3DModel, EIGHT_BIT, times_stock_error=3)(rehearsed(stock_forward))
+)
 
 
 def _parts(text_block: type, visual_block: type, attention: type) -> dict[str, tuple[type, ...]]:
@@ -215,7 +224,7 @@ def routes5(model: nn.Module) -> Routes:
         model,
         parts=_parts(text_block, visual_block, five.Kandinsky5Attention),
         forwards={
-            Kandinsky5Transformer3DModel: _transformer,
+            Kandinsky5Transformer3DModel: _transformer5,
             text_block: _text_block5,
             visual_block: _visual_block5,
             five.Kandinsky5FeedForward: _feed_forward,
@@ -233,7 +242,7 @@ def routes6(model: nn.Module) -> Routes:
     return denoiser_routes(
         model,
         parts=_parts(text_block, visual_block, six.Kandinsky6Attention),
-        forwards={Kandinsky6Transformer3DModel: _transformer, text_block: _text_block6, visual_block: _visual_block6},
+        forwards={Kandinsky6Transformer3DModel: _transformer6, text_block: _text_block6, visual_block: _visual_block6},
         processors={six.Kandinsky6AttnProcessor: RoutedKandinsky6AttnProcessor},
         stock_around_linear=(
             *(six.Kandinsky6TextEmbeddings, six.Kandinsky6VisualEmbeddings, six.Kandinsky6Modulation),

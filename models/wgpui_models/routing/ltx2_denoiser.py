@@ -18,6 +18,7 @@ from torch import Tensor
 from wgpui_kernels.ops.linear import linear
 from wgpui_models.routing.binding import RoutedProcessor, Routes, Unknown, routed, runs_stock
 from wgpui_models.routing.denoiser import denoiser_routes, merge_heads
+from wgpui_models.routing.eight_bit import in_8_bits
 from wgpui_models.routing.ltx_conditions import (
     Tables,
     Timed,
@@ -30,7 +31,7 @@ from wgpui_models.routing.ltx_conditions import (
     score_bias,
     unpacked,
 )
-from wgpui_models.routing.ltx_denoiser import ltx_attention, ltx_parts, project_out, project_text
+from wgpui_models.routing.ltx_denoiser import EIGHT_BIT, ltx_attention, ltx_parts, project_out, project_text
 from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream, can_read
 
@@ -209,6 +210,7 @@ def _perturbation(mask: Tensor | None, batch: int) -> dict[str, Any]:
 
 
 @routed
+@in_8_bits(LTX2VideoTransformer3DModel, EIGHT_BIT)
 @rehearsed
 @apply_lora_scale("attention_kwargs")
 def _transformer(

@@ -1,6 +1,5 @@
 """The denoiser of LTX-Video, and the attention and output layer that LTX-2 shares with it."""
 
-import functools
 from typing import Any
 
 from diffusers import LTXVideoTransformer3DModel
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 from wgpui_kernels.ops.linear import linear
 from wgpui_models.routing.backends import attention_for
 from wgpui_models.routing.binding import RoutedProcessor, Routes, routed, runs_stock
-from wgpui_models.routing.denoiser import attend, denoiser_routes
+from wgpui_models.routing.denoiser import attend, core_for, denoiser_routes
+from wgpui_models.routing.eight_bit import in_8_bits
 from wgpui_models.routing.ltx_conditions import (
     Tables,
     Timed,
@@ -30,6 +30,7 @@ from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream
 
 Transformer = Any  # LTXVideoTransformer3DModel, whose attributes mypy cannot see
+EIGHT_BIT = r"transformer_blocks\.\d+\.(norm\d|attn1|attn1\.to_[kv]|attn\d\.to_(q|out\.0)|ff\.net\.(0\.proj|2))"
 
 
 def ltx_attention(
@@ -45,18 +46,19 @@ def ltx_attention(
     """With `attended_share`, that much of the result is attention's, and the rest is the token's own value."""
     if mask is not None:  # one for all heads, or each batch entry's heads in turn
         mask = mask.reshape(len(x), -1, mask.shape[-2] if mask.ndim > 2 else 1, mask.shape[-1])
-    core = functools.partial(attention_for, processor, mask)
 
     def perturbed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return v.flatten(2).lerp(core(q, k, v).flatten(2), attended_share).view(v.shape)  # type: ignore[arg-type]
+        attended = attention_for(processor, mask, q, k, v)
+        return v.flatten(2).lerp(attended.flatten(2), attended_share).view(v.shape)  # type: ignore[arg-type]
 
     rope = key_rope = compact_rope(query_tables, attn.heads, x.dtype)
     if rope is not None and key_tables is not None:
         key_rope = compact_rope(key_tables, attn.heads, x.dtype)
     key, value = Projection(attn.to_k, attn.norm_k), Projection(attn.to_v)
     tokens = x if tokens is None else tokens
-    chosen, per_head = core if attended_share is None else perturbed, mask is not None and mask.shape[1] > 1
-    context = Context(tokens, key, value, key_rope, core=chosen, needs_all_heads=per_head)
+    core = core_for(processor, mask) if attended_share is None else perturbed
+    per_head = mask is not None and mask.shape[1] > 1
+    context = Context(tokens, key, value, key_rope, core=core, needs_all_heads=per_head)
     gates = getattr(attn, "to_gate_logits", None)
     return attend(x, Projection(attn.to_q, attn.norm_q), [context], attn.to_out[0], attn.head_dim, rope, gates)
 
@@ -105,6 +107,7 @@ def project_text(text: Tensor, layer: nn.Module, batch: int) -> Tensor:
 
 
 @routed
+@in_8_bits(LTXVideoTransformer3DModel, EIGHT_BIT)
 @rehearsed
 @apply_lora_scale("attention_kwargs")
 def _transformer(

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from wgpui_kernels.ops.attention import attention
+from wgpui_kernels.ops.attention_8bit import takes_heads_of
 from wgpui_kernels.ops.linear import is_bare, linear, linear_by_weight, row_map_by_weight, weights_at_hand
 from wgpui_kernels.ops.linear.torch_impl import gelu_
+from wgpui_models.routing import eight_bit_layers as eight_bit
 
 Core = Callable[[Tensor, Tensor, Tensor], Tensor]  # attention itself: q, k and v are [batch, tokens, heads, head_dim]
 LORA = "peft.tuners.lora.layer", "Linear"  # by name: a model without one needs no peft
@@ -43,8 +45,14 @@ class Context(NamedTuple):
     core: Core | None = None  # takes the place of the attention op, and of `key_mask`
     needs_all_heads: bool = False  # the core has a mask for each
 
+    def is_in_8_bits(self, head_dim: int) -> bool:
+        selected = eight_bit.current is not None and self.key.layer in eight_bit.current.attention
+        return selected and self.core is None and self.key_mask is None and takes_heads_of(head_dim)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = k.expand(len(q), -1, -1, -1), v.expand(len(q), -1, -1, -1)
+        if eight_bit.current and self.is_in_8_bits(q.shape[3]) and q.shape == k.shape:
+            return eight_bit.attend(self.key.layer, q, k, v)
         return attention(q, k, v, key_mask=self.key_mask) if self.core is None else self.core(q, k, v)
 
 
@@ -71,23 +79,33 @@ def _without_lora(layer: Any, x: Tensor) -> tuple[nn.Module, list[tuple[nn.Modul
 def opened(
     layer: nn.Module, like: Tensor, outputs: slice | None = None, gelu: Any = "", head_dim: int = 0
 ) -> Callable[[Tensor], Tensor]:
-    """`linear` for many inputs: a quantised weight is widened once, and only the rows in `outputs` are worked out.
+    """`linear` for many inputs: a weight is widened or rounded once, and only the rows in `outputs` are worked out.
 
     With `head_dim`, they are whole heads, whose number compiles nothing.
     """
     base, adapters = _without_lora(layer, like)
-    weights = weights_at_hand(base, like, outputs)
+    rounded = eight_bit.product(layer, base, like, outputs)
+    weights: Any = rounded or weights_at_hand(base, like, outputs)
     if weights is None:
         return lambda x: linear(x, layer, gelu=gelu, outputs=outputs)
 
     def apply(x: Tensor) -> Tensor:
-        if head_dim:
+        if rounded:
+            out = rounded(x)
+        elif head_dim:
             out = row_map_by_weight(x, *weights, 0, 1, head_dim).flatten(-2)
         else:
             out = linear_by_weight(x, *weights, "" if adapters else gelu)
         for down, up, scale in adapters:
             narrow = linear(x, down).flatten(0, -2)
             out.view(len(narrow), -1).addmm_(narrow, (up if outputs is None else up[outputs]).T, alpha=scale)
-        return gelu_(out, gelu) if adapters else out
+        return gelu_(out, gelu) if adapters or rounded else out
 
     return apply
+
+
+def project(x: Tensor, layer: nn.Module, outputs: slice | None = None) -> Tensor:
+    """`linear`, in 8 bits where the layer is selected for that."""
+    if eight_bit.current and layer in eight_bit.current.linears:
+        return opened(layer, x, outputs)(x)
+    return linear(x, layer, outputs=outputs)

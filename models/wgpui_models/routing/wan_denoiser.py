@@ -20,12 +20,14 @@ from wgpui_models.routing.backends import users_choice
 from wgpui_models.routing.binding import RoutedProcessor, Routes, is_routed, routed, runs_stock
 from wgpui_models.routing.convolution import unpadded_convolution
 from wgpui_models.routing.denoiser import attend, denoiser_routes
+from wgpui_models.routing.eight_bit import in_8_bits
 from wgpui_models.routing.projections import Context, Projection, Rope
 from wgpui_models.routing.rehearsal import rehearsed
 from wgpui_models.routing.stream import ResidualStream, distinct_timesteps
 
 Transformer = Any  # WanTransformer3DModel, whose attributes mypy cannot see
 TEXT_TOKENS = 512  # whatever comes before them in the context is the start image's
+EIGHT_BIT = r"blocks\.\d+\.(norm\d|attn1|attn1\.to_(k|v|qkv)|attn\d\.to_(q|out\.0)|ffn\.net\.(0\.proj|2))"
 
 
 class RoutedWanAttnProcessor(RoutedProcessor, WanAttnProcessor):
@@ -120,6 +122,7 @@ def _conditions(
 
 
 @routed
+@in_8_bits(WanTransformer3DModel, EIGHT_BIT)
 @rehearsed
 @apply_lora_scale("attention_kwargs")
 def _transformer(

@@ -42,11 +42,11 @@ def _copy(
     source: gl.tensor, tiles: gl.tensor, ring: gl.tuple, turn: gl.tensor, place: gl.tuple, block: gl.tensor
 ) -> None:
     slot, barrier = claim(ring, turn, source.block_type.nbytes)
-    load_tile(source, [place[0], place[1], block * BLOCK_N, 0], barrier, tiles.index(slot))
+    load_tile(source, [place[0], place[1], block * source.block_type.shape[2], 0], barrier, tiles.index(slot))
 
 
 @gluon.jit
-def _copy_keys_and_values(
+def copy_keys_and_values(
     k: gl.tensor,
     v: gl.tensor,
     shared: gl.tuple,
@@ -79,7 +79,7 @@ def _masked_scores(
 
 
 @gluon.jit
-def _rows_of(values: gl.tensor, like: gl.tensor) -> gl.tensor:
+def rows_of(values: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout))[:, None]
 
 
@@ -136,17 +136,34 @@ def _attend(
         release(v_ring, v_slot)
         v_slot = next_v_slot
         if not FIXED:
-            total *= _rows_of(fade, total)
-            sums *= _rows_of(fade, sums)
+            total *= rows_of(fade, total)
+            sums *= rows_of(fade, sums)
         rounded = gl.convert_layout(weights.to(q_tiles.dtype), WEIGHTS)
 
     total = warpgroup_mma(rounded, matrix(v_tiles, v_slot), total)
     row_sum = gl.sum(warpgroup_mma(rounded, ones.permute((1, 0)), sums), 1) / 8
-    total *= _rows_of(gl.where(row_sum < LARGEST_SUM, 1.0 / row_sum, float("nan")), total)
+    total *= rows_of(gl.where(row_sum < LARGEST_SUM, 1.0 / row_sum, float("nan")), total)
     matrix(q_tiles, GROUP).store(total.to(q_tiles.dtype))
     fence_async_shared()
     store_tile(out, [place[0], place[1], place[2] + GROUP * GROUP_ROWS, 0], q_tiles.index(GROUP))
     tma.store_wait(0)
+
+
+@gluon.jit
+def overflows(
+    out_ptr: gl.tensor,
+    place: gl.tuple,
+    queries: gl.tensor,
+    heads: gl.tensor,
+    ROWS: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+) -> gl.tensor:
+    """How many of a program's rows came out as NaN."""
+    batch, head, first_query = place
+    row = first_query + gl.arange(0, 4 * GROUP_ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+    offsets = ((batch.to(gl.int64) * queries + row) * heads + head) * HEAD_DIM
+    first_column = gl.load(out_ptr + offsets, row < gl.minimum(first_query + ROWS, queries), other=0.0).to(gl.float32)
+    return gl.sum((first_column != first_column).to(gl.int32), 0)
 
 
 @gluon.jit(do_not_specialize=["queries", "keys", "heads", "group"])
@@ -170,13 +187,8 @@ def hopper_attention(
     ROWS: gl.constexpr = GROUPS * GROUP_ROWS
     tile, tiles = gl.program_id(0), gl.cdiv(queries, ROWS)
     first_query, head, batch = tile % tiles * ROWS, tile // tiles % heads, tile // tiles // heads
-    if REPAIR:
-        row = first_query + gl.arange(0, 4 * GROUP_ROWS, gl.BlockedLayout([1], [32], [4], [0]))
-        offsets = ((batch.to(gl.int64) * queries + row) * heads + head) * q.block_type.shape[3]
-        first_column = gl.load(out_ptr + offsets, row < gl.minimum(first_query + ROWS, queries), other=0.0).to(
-            gl.float32
-        )
-        if gl.sum((first_column != first_column).to(gl.int32), 0) == 0:
+    if REPAIR:  # noqa: SIM102
+        if overflows(out_ptr, (batch, head, first_query), queries, heads, ROWS, q.block_type.shape[3]) == 0:
             return
 
     ones = gl.allocate_shared_memory(q.dtype, [8, BLOCK_N], gl.NVMMASharedLayout(128, 16, rank=2))
@@ -198,7 +210,7 @@ def hopper_attention(
             [
                 (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, HOLD_QUERY)),
                 (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, HOLD_QUERY)),
-                (_copy_keys_and_values, (k, v, shared, key_place, blocks, sample, FIXED)),
+                (copy_keys_and_values, (k, v, shared, key_place, blocks, sample, FIXED)),
             ],
             [4, 1],
             [GROUP_REGISTERS, COPIER_REGISTERS],
@@ -209,7 +221,7 @@ def hopper_attention(
                 (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(0), FIXED, HOLD_QUERY)),
                 (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(1), FIXED, HOLD_QUERY)),
                 (_attend, (out, shared, place, keys, sample, scale, gl.constexpr(2), FIXED, HOLD_QUERY)),
-                (_copy_keys_and_values, (k, v, shared, key_place, blocks, sample, FIXED)),
+                (copy_keys_and_values, (k, v, shared, key_place, blocks, sample, FIXED)),
             ],
             [4, 4, 1],
             [THIRD_OF_REGISTERS, THIRD_OF_REGISTERS, COPIER_REGISTERS],

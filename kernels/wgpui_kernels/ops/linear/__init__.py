@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from wgpui_kernels.dispatch import entry_point, run_outside
 from wgpui_kernels.ops.linear import torch_impl
 from wgpui_kernels.ops.linear.declarations import LINEAR, ROW_MAP_LINEAR, cost
+from wgpui_kernels.ops.linear.eight_bit import LINEAR_8BIT as LINEAR_8BIT
 
 Weights = tuple[Tensor, Tensor | None]  # the weight and the bias
 EVERY = slice(None)

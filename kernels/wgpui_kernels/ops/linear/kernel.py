@@ -16,6 +16,15 @@ def _erf_gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gelu(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    if FORM == "tanh":  # (1 + tanh u) / 2 is sigmoid(2u)
+        x *= sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    elif FORM == "erf":
+        x = _erf_gelu(x)
+    return x
+
+
+@triton.jit
 def _weight_row(
     column: tl.tensor, projection: tl.tensor, HEAD_DIM: tl.constexpr, PROJECTIONS: tl.constexpr
 ) -> tl.tensor:
@@ -42,6 +51,8 @@ def _product(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    x_scales_ptr: tl.tensor = None,
+    weight_scales_ptr: tl.tensor = None,
 ) -> None:
     """out [rows, columns] = x [rows, K] @ weightᵀ + bias. x and weight are tensor descriptors or pointers."""
     per_group = GROUP * ((columns + BLOCK_N - 1) // BLOCK_N)
@@ -57,7 +68,8 @@ def _product(
         x_tile = x + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + depth
         weight_rows = _weight_row(tl.minimum(column, columns - 1), projection, HEAD_DIM, PROJECTIONS)
         weight_tile = weight + weight_rows.to(tl.int64)[:, None] * K + depth
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    INTEGER: tl.constexpr = (x.dtype if DESCRIPTORS else x.dtype.element_ty) == tl.int8
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if INTEGER else tl.float32)
     for k in range(0, K, BLOCK_K):
         if DESCRIPTORS:
             a, b = x.load([first_row, k]), weight.load([first_weight, k])
@@ -65,15 +77,15 @@ def _product(
             a, b = tl.load(x_tile + k), tl.load(weight_tile + k)
         else:
             a, b = tl.load(x_tile + k, depth + k < K, other=0.0), tl.load(weight_tile + k, depth + k < K, other=0.0)
-        total = multiply_add(a, b.T, total, TF32)
+        total = tl.dot(a, b.T, total, out_dtype=tl.int32) if INTEGER else multiply_add(a, b.T, total, TF32)
 
+    if x_scales_ptr is not None:
+        total = total.to(tl.float32) * tl.load(x_scales_ptr + row, row < rows, other=0.0)[:, None]
+        total *= tl.load(weight_scales_ptr + column, column < columns, other=0.0)[None, :]
     if bias_ptr is not None:
         biases = bias_ptr + _weight_row(column, projection, HEAD_DIM, PROJECTIONS)
         total += tl.load(biases, column < columns, other=0.0).to(tl.float32)[None, :]
-    if GELU == "tanh":  # (1 + tanh u) / 2 is sigmoid(2u)
-        total *= sigmoid(total * (1.5957691216057308 + 0.07135481627260025 * total * total))
-    elif GELU == "erf":
-        total = _erf_gelu(total)
+    total = gelu(total, GELU)
     mask = (row < rows)[:, None] & (column < columns)[None, :]
     tl.store(out_ptr + row.to(tl.int64)[:, None] * columns + column[None, :], total.to(out_ptr.dtype.element_ty), mask)
 
@@ -119,4 +131,27 @@ def row_map_linear(
     _product(
         x, weight, bias_ptr, out_ptr, rows, heads * HEAD_DIM, projection,
         HEAD_DIM, PROJECTIONS, K, "", TF32, DESCRIPTORS, BLOCK_M, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+
+
+@size_free_jit
+def linear_8bit(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.int32,
+    column_units: tl.int32,
+    x_scales_ptr: tl.tensor,
+    weight_scales_ptr: tl.tensor,
+    UNIT: tl.constexpr,
+    K: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    _product(
+        x, weight, bias_ptr, out_ptr, rows, column_units * UNIT, 0,
+        1, 1, K, "", False, DESCRIPTORS, BLOCK_M, BLOCK_N, BLOCK_K, x_scales_ptr, weight_scales_ptr,
     )  # fmt: skip

@@ -7,19 +7,25 @@ two rows.
 
 import functools
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wgpui_kernels.declaration import Args, Cost, Op, dtype_of, nbytes, part
 from wgpui_kernels.dispatch import entry_point
 from wgpui_kernels.ops.layout import LARGE_ROWS, empty_dense, require
 from wgpui_kernels.ops.modulated_norm import cases, torch_impl
+from wgpui_kernels.ops.quantise import ROUNDING_TOLERANCE, blank_rows, name_of
 
 
 def split_arguments(rest: Args) -> tuple[Args, Args]:
-    """What follows (x, rows), as (y, gate) and (scale, shift, weight, bias, eps, rms). Either may be empty."""
-    return ((), rest) if len(rest) == 6 else (rest[:2], rest[2:])
+    """What follows (x, rows), as (y, gate) and (scale, shift, weight, bias, eps, rms). Either may be empty.
+
+    An 8-bit norm's end with the 8-bit dtype.
+    """
+    return ((), rest) if len(rest) in (6, 7) else (rest[:2], rest[2:])
 
 
 def _constants(x: Tensor, *rest: Any) -> tuple[Hashable, ...]:
@@ -34,6 +40,7 @@ def _describe(x: Tensor, rows: Tensor | None, *rest: Any) -> str:
         "affine": norm and norm[2] is not None,
         "modulated": norm and norm[0] is not None,
         "indexed rows": rows is not None,
+        **{name_of(kind): True for kind in norm[6:]},
     }
     return ", ".join([f"width {x.shape[-1]}", *(name for name, present in features.items() if present)])
 
@@ -41,7 +48,8 @@ def _describe(x: Tensor, rows: Tensor | None, *rest: Any) -> str:
 def _cost(x: Tensor, rows: Tensor | None, *rest: Any) -> Cost:
     add, norm = split_arguments(rest)
     inputs = nbytes(x, rows, *(value for value in rest if isinstance(value, Tensor)))
-    return Cost(x.numel() * (2 * bool(add) + 8 * bool(norm)), inputs + nbytes(x) * (bool(add) + bool(norm)))
+    outputs = nbytes(x) * (bool(add) + bool(norm)) + x.numel() * len(norm[6:])
+    return Cost(x.numel() * (2 * bool(add) + 8 * bool(norm)), inputs + outputs)
 
 
 def _shrink(share: float, x: Tensor, rows: Tensor | None, *rest: Any) -> Args:
@@ -118,7 +126,26 @@ GATED_ADD_NORM = _declare(
     add=True,
     norm=True,
 )
+
+
+def _also_in_8_bits(op: Op, native: Callable[..., Any], add: bool) -> Op:
+    return replace(
+        op,
+        name=f"{op.name}_8bit",
+        summary=f"{op.summary} It also rounds the result to 8 bits, for precision fast.",
+        reference=native,
+        native=native,
+        blank=lambda x, *rest: (*(empty_dense(x) for _ in range(1 + add)), *blank_rows(x, rest[-1])),
+        cases=cases.eight_bit(op.cases, "per batch, width 96", "indexed rows", "affine and modulated, RMS"),
+        benchmarks=cases.eight_bit(op.benchmarks, "Wan 1.3B"),
+        tolerance=ROUNDING_TOLERANCE,
+    )
+
+
+MODULATED_NORM_8BIT = _also_in_8_bits(MODULATED_NORM, torch_impl.norm_8bit, add=False)
+GATED_ADD_NORM_8BIT = _also_in_8_bits(GATED_ADD_NORM, torch_impl.add_norm_8bit, add=True)
 _norm, _add, _add_norm = map(entry_point, (MODULATED_NORM, GATED_ADD, GATED_ADD_NORM))
+_norm_8bit, _add_norm_8bit = map(entry_point, (MODULATED_NORM_8BIT, GATED_ADD_NORM_8BIT))
 
 
 def modulated_norm(
@@ -156,3 +183,21 @@ def gated_add_norm(
 ) -> tuple[Tensor, Tensor]:
     """`gated_add`, and `modulated_norm` of its result."""
     return _add_norm(x, rows, y, gate, scale, shift, weight, bias, eps, rms)
+
+
+def norm_8bit(
+    x: Tensor,
+    add: tuple[Tensor, Tensor | None] | None,
+    kind: torch.dtype,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    rows: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    rms: bool = False,
+) -> tuple[Tensor, ...]:
+    """What `modulated_norm` gives, or with `add`, a (y, gate), `gated_add_norm`; then `quantise_rows` of the norm."""
+    norm = scale, shift, weight, bias, eps, rms, kind
+    return _norm_8bit(x, rows, *norm) if add is None else _add_norm_8bit(x, rows, *add, *norm)

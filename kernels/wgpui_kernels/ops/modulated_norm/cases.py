@@ -1,6 +1,9 @@
+from collections.abc import Mapping
+
 import torch
 
 from wgpui_kernels.declaration import Args, Case, Draw
+from wgpui_kernels.ops.quantise import drawn_kind
 
 # name: (batch, tokens, width, how the tables are given, affine, rms)
 _SMALL = {
@@ -39,3 +42,10 @@ def cases(add: bool, norm: bool) -> dict[str, Case]:
 
 def benchmarks(add: bool, norm: bool) -> dict[str, Case]:
     return {name: _case(add, norm, *sizes) for name, sizes in _REAL.items()}
+
+
+def eight_bit(exact: Mapping[str, Case], *names: str) -> dict[str, Case]:
+    def extended(case: Case) -> Case:
+        return lambda draw, grow: (*case(draw, grow), drawn_kind(draw))
+
+    return {name: extended(exact[name]) for name in names}

@@ -1,4 +1,4 @@
-"""One kernel serves all three ops: the number of arguments tells which is meant."""
+"""One kernel serves all the ops: the number of arguments tells which is meant."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from wgpui_kernels.launch import Launch
 from wgpui_kernels.ops.layout import aligned, ceil_div, dense, dense_or_none, empty_dense, power_of_two, stride_unit
 from wgpui_kernels.ops.modulated_norm import split_arguments
 from wgpui_kernels.ops.modulated_norm.kernel import add_and_norm
+from wgpui_kernels.ops.quantise import blank_rows
 from wgpui_kernels.ops.tiles import row_candidates, too_wide
 from wgpui_kernels.targets import Target
 
@@ -27,8 +28,9 @@ def candidates(target: Target, x: Tensor, *rest: Any) -> list[Config]:
 
 def prepare(config: Config, x: Tensor, rows: Tensor | None, *rest: Any) -> tuple[Any, list[Launch]]:
     add, norm = split_arguments(rest)
+    quantised = blank_rows(x, norm[6]) if len(norm) > 6 else ()
     y, gate = add or (None, None)
-    scale, shift, weight, bias, eps, rms = norm or (None, None, None, None, 0.0, False)
+    scale, shift, weight, bias, eps, rms = norm[:6] or (None, None, None, None, 0.0, False)
     width = x.shape[-1]
     tokens, unit = x.numel() // width, stride_unit(width)
     total, normed = empty_dense(x) if add else None, empty_dense(x) if norm else None
@@ -40,7 +42,9 @@ def prepare(config: Config, x: Tensor, rows: Tensor | None, *rest: Any) -> tuple
         *(tokens, max(1, tokens // table_rows)),
         *(0 if table is None else table.stride(0) // unit for table in tables),
         float(eps),
+        *(quantised or (None, None)),
     )
     constants = {"WIDTH": width, "BLOCK": power_of_two(width), "UNIT": unit, "RMS": rms, **config}
-    outputs = (total, normed) if add and norm else total if add else normed
-    return outputs, [Launch(add_and_norm, ceil_div(tokens, config["ROWS"]), args, constants)]
+    outputs = tuple(output for output in (total, normed, *quantised) if output is not None)
+    launch = Launch(add_and_norm, ceil_div(tokens, config["ROWS"]), args, constants)
+    return outputs if len(outputs) > 1 else outputs[0], [launch]

@@ -1,6 +1,7 @@
 import triton
 import triton.language as tl
 
+from wgpui_kernels.ops.rounding import rounded, scale_for
 from wgpui_kernels.ops.tiles import size_free_jit
 
 
@@ -29,13 +30,18 @@ def add_and_norm(
     scale_stride: tl.int64,
     shift_stride: tl.int64,
     eps: tl.float32,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     UNIT: tl.constexpr,
     RMS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """sum = x + gate × y, then normed = norm(sum) × (1 + scale) + shift. A part whose pointer is None is left out."""
+    """sum = x + gate × y, then normed = norm(sum) × (1 + scale) + shift. A part whose pointer is None is left out.
+
+    `values` and `scales` are normed again, in 8 bits.
+    """
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, BLOCK)
     mask = (token < tokens)[:, None] & (column < WIDTH)[None, :]
@@ -65,3 +71,7 @@ def add_and_norm(
             x *= 1.0 + _table_row(scale_ptr, row, scale_stride, column, mask, UNIT)
             x += _table_row(shift_ptr, row, shift_stride, column, mask, UNIT)
         tl.store(normed_ptr + offsets, x.to(normed_ptr.dtype.element_ty), mask)
+        if values_ptr is not None:
+            scale = scale_for(tl.max(tl.where(mask, tl.abs(x), 0.0), 1), values_ptr)
+            tl.store(values_ptr + offsets, rounded(x * (1.0 / scale)[:, None], values_ptr), mask)
+            tl.store(scales_ptr + token, scale, token < tokens)

@@ -1,4 +1,4 @@
-"""The three ops in PyTorch. Activations are [batch, tokens, width]; see `modulated_norm` for the tables."""
+"""The ops in PyTorch. Activations are [batch, tokens, width]; see `modulated_norm` for the tables."""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from wgpui_kernels.declaration import dtype_of
 from wgpui_kernels.ops.layout import at_least_fp32
+from wgpui_kernels.ops.quantise.torch_impl import quantised
 
 
 def _per_token(table: Tensor, rows: Tensor | None, x: Tensor) -> Tensor:
@@ -95,3 +96,35 @@ def add_norm_native(
 ) -> tuple[Tensor, Tensor]:
     total = add_native(x, rows, y, gate)
     return total, norm_native(total, rows, scale, shift, weight, bias, eps, rms)
+
+
+def norm_8bit(
+    x: Tensor,
+    rows: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+    kind: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    normed = norm_native(x, rows, scale, shift, weight, bias, eps, rms)
+    return normed, *quantised(normed, "", kind)
+
+
+def add_norm_8bit(
+    x: Tensor,
+    rows: Tensor | None,
+    y: Tensor,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+    kind: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    total = add_native(x, rows, y, gate)
+    return total, *norm_8bit(total, rows, scale, shift, weight, bias, eps, rms, kind)

@@ -1,0 +1,213 @@
+"""Normalises, rotates and rounds q, k and v, [batch, tokens, heads, head_dim], for the 8-bit attention kernels.
+
+Those read whole blocks of KEYS tokens, and heads that are padded with zeros to BLOCK_D:
+
+    q, k       int8 [batch, heads, blocks × KEYS, BLOCK_D], with a scale for each query and for each block of keys
+    v          fp8 or 16 bits [batch, heads, blocks × BLOCK_D, KEYS]: 8-bit tensor cores cannot transpose an operand
+    ranges     fp32 [batch, heads, 3, BLOCK_D]: by channel, the keys' mean, the values' mean and the values' scale
+
+Keys lose their mean, which moves all of a query's scores alike. Values lose theirs, which the result gets back.
+"""
+
+import triton
+import triton.language as tl
+
+from wgpui_kernels.ops.rounding import LARGEST_FP8, SMALLEST_SCALE, rounded, scale_for
+from wgpui_kernels.ops.tiles import size_free_jit
+
+KEYS = tl.constexpr(128)
+MAX_SHARES = tl.constexpr(32)  # programs that sum one head's tokens
+SUMMED_ROWS = tl.constexpr(32)
+
+
+@triton.jit
+def _rows(starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, BLOCK)[None, :]
+    return tl.load(starts[:, None] + column, live[:, None] & (column < WIDTH), other=0.0).to(tl.float32)
+
+
+@size_free_jit
+def inverse_lengths(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    positions: tl.int64,
+    eps: tl.float32,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """What a norm across heads multiplies each token's query and key by: [batch, tokens, 2]."""
+    position = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = position < positions
+    q, k = _rows(q_ptr + position * WIDTH, live, WIDTH, BLOCK), _rows(k_ptr + position * WIDTH, live, WIDTH, BLOCK)
+    tl.store(factors_ptr + 2 * position, tl.rsqrt(tl.sum(q * q, 1) / WIDTH + eps), live)
+    tl.store(factors_ptr + 2 * position + 1, tl.rsqrt(tl.sum(k * k, 1) / WIDTH + eps), live)
+
+
+@triton.jit
+def _pairs(
+    starts: tl.tensor, live: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tuple:
+    if INTERLEAVED:
+        first, second = tl.split(tl.reshape(_rows(starts, live, HEAD_DIM, BLOCK_D), (live.shape[0], BLOCK_D // 2, 2)))
+    else:
+        first = _rows(starts, live, HEAD_DIM // 2, BLOCK_D // 2)
+        second = _rows(starts + HEAD_DIM // 2, live, HEAD_DIM // 2, BLOCK_D // 2)
+    return first, second
+
+
+@triton.jit
+def _rotated(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    place: tl.tuple,
+    token: tl.tensor,
+    IS_KEY: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """Some tokens of one head, with zeros past the last. Pairs come out side by side, which changes no score."""
+    batch, head, tokens, heads, table_batch_stride, table_token_stride, table_head_stride, eps = place
+    live, position = token < tokens, batch.to(tl.int64) * tokens + token
+    first, second = _pairs(x_ptr + (position * heads + head) * HEAD_DIM, live, HEAD_DIM, BLOCK_D, INTERLEAVED)
+    if weight_ptr is not None:
+        one = tl.zeros((1,), tl.int32)
+        if factors_ptr is None:
+            factor = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_DIM + eps)
+        else:
+            factor = tl.load(factors_ptr + 2 * position + IS_KEY, live, other=0.0)
+            weight_ptr += head * HEAD_DIM
+        first_gain, second_gain = _pairs(weight_ptr + one, one == 0, HEAD_DIM, BLOCK_D, INTERLEAVED)
+        first, second = first * factor[:, None] * first_gain, second * factor[:, None] * second_gain
+    if cos_ptr is not None:
+        angles = (batch * table_batch_stride + token * table_token_stride + head * table_head_stride) * (HEAD_DIM // 2)
+        cos = _rows(cos_ptr + angles, live, HEAD_DIM // 2, BLOCK_D // 2)
+        sin = _rows(sin_ptr + angles, live, HEAD_DIM // 2, BLOCK_D // 2)
+        first, second = first * cos - second * sin, first * sin + second * cos
+    return tl.reshape(tl.join(first, second), (token.shape[0], BLOCK_D))
+
+
+@triton.jit
+def _values(
+    v_ptr: tl.tensor, place: tl.tuple, token: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr
+) -> tl.tensor:
+    batch, head, tokens, heads = place[0], place[1], place[2], place[3]
+    starts = v_ptr + ((batch.to(tl.int64) * tokens + token) * heads + head) * HEAD_DIM
+    return _rows(starts, token < tokens, HEAD_DIM, BLOCK_D)
+
+
+@size_free_jit
+def sum_heads(
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    shares: tl.int32,
+    factors_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    tokens: tl.int32,
+    heads: tl.int32,
+    table_batch_stride: tl.int64,
+    table_token_stride: tl.int64,
+    table_head_stride: tl.int64,
+    eps: tl.float32,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """sums [batch, heads, shares, 3, BLOCK_D]: a share of the keys' sum, of the values', and its largest value."""
+    program = tl.program_id(0)  # heads come first, since they share the RoPE tables
+    head, share, batch = program % heads, program // heads % shares, program // heads // shares
+    place = (batch, head, tokens, heads, table_batch_stride, table_token_stride, table_head_stride, eps)
+    key_sum = tl.zeros((SUMMED_ROWS, BLOCK_D), tl.float32)
+    value_sum, largest = key_sum, key_sum
+    for start in range(share * SUMMED_ROWS, tokens, shares * SUMMED_ROWS):
+        token = start + tl.arange(0, SUMMED_ROWS)
+        v = _values(v_ptr, place, token, HEAD_DIM, BLOCK_D)
+        key_sum += _rotated(
+            k_ptr, k_weight_ptr, factors_ptr, cos_ptr, sin_ptr, place, token, 1, HEAD_DIM, BLOCK_D, INTERLEAVED
+        )
+        value_sum, largest = value_sum + v, tl.maximum(largest, tl.abs(v))
+    sums = sums_ptr + ((batch * heads + head) * shares + share) * 3 * BLOCK_D + tl.arange(0, BLOCK_D)
+    tl.store(sums, tl.sum(key_sum, 0))
+    tl.store(sums + BLOCK_D, tl.sum(value_sum, 0))
+    tl.store(sums + 2 * BLOCK_D, tl.max(largest, 0))
+
+
+@size_free_jit
+def head_ranges(
+    sums_ptr: tl.tensor, ranges_ptr: tl.tensor, tokens: tl.int32, shares: tl.int32, BLOCK_D: tl.constexpr
+) -> None:
+    head, share, column = tl.program_id(0), tl.arange(0, MAX_SHARES)[:, None], tl.arange(0, BLOCK_D)
+    sums, live = sums_ptr + (head * shares + share) * 3 * BLOCK_D + column[None, :], share < shares
+    ranges = ranges_ptr + head * 3 * BLOCK_D + column
+    value_mean = tl.sum(tl.load(sums + BLOCK_D, live, other=0.0), 0) / tokens
+    largest = tl.max(tl.load(sums + 2 * BLOCK_D, live, other=0.0), 0) + tl.abs(value_mean)
+    tl.store(ranges, tl.sum(tl.load(sums, live, other=0.0), 0) / tokens)
+    tl.store(ranges + BLOCK_D, value_mean)
+    tl.store(ranges + 2 * BLOCK_D, tl.maximum(largest / LARGEST_FP8, SMALLEST_SCALE))
+
+
+@size_free_jit
+def round_heads(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    q_weight_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor,
+    q8_ptr: tl.tensor,
+    k8_ptr: tl.tensor,
+    v8_ptr: tl.tensor,
+    q_scales_ptr: tl.tensor,
+    k_scales_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    tokens: tl.int32,
+    heads: tl.int32,
+    table_batch_stride: tl.int64,
+    table_token_stride: tl.int64,
+    table_head_stride: tl.int64,
+    eps: tl.float32,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """A program takes one head's block of q, k or v. A query's scale includes the softmax's, and log₂e."""
+    role, program, blocks = tl.program_id(0) % 3, tl.program_id(0) // 3, tl.cdiv(tokens, KEYS)
+    head, block, batch = program % heads, program // heads % blocks, program // heads // blocks
+    place = (batch, head, tokens, heads, table_batch_stride, table_token_stride, table_head_stride, eps)
+    row, column = tl.arange(0, KEYS), tl.arange(0, BLOCK_D)[None, :]
+    token, tile = block * KEYS + row, ((batch * heads + head) * blocks + block).to(tl.int64)
+    # A thread stores the 8 channels that it loaded: wider stores would send the tile through shared memory.
+    start, offsets = tile * (KEYS * BLOCK_D), tl.max_contiguous(row[:, None] * BLOCK_D + column, (1, 8))
+    ranges = ranges_ptr + (batch * heads + head) * 3 * BLOCK_D + column
+    if role == 0:
+        q = _rotated(
+            q_ptr, q_weight_ptr, factors_ptr, cos_ptr, sin_ptr, place, token, 0, HEAD_DIM, BLOCK_D, INTERLEAVED
+        )
+        q_scale = scale_for(tl.max(tl.abs(q), 1), q8_ptr)
+        tl.store(q8_ptr + start + offsets, rounded(q * (1.0 / q_scale)[:, None], q8_ptr))
+        tl.store(q_scales_ptr + tile * KEYS + row, q_scale * (1.4426950408889634 * HEAD_DIM**-0.5))
+    elif role == 1:
+        k = _rotated(
+            k_ptr, k_weight_ptr, factors_ptr, cos_ptr, sin_ptr, place, token, 1, HEAD_DIM, BLOCK_D, INTERLEAVED
+        )
+        k = tl.where((token < tokens)[:, None], k - tl.load(ranges), 0.0)
+        k_scale = scale_for(tl.max(tl.max(tl.abs(k), 1), 0), k8_ptr)
+        tl.store(k8_ptr + start + offsets, rounded(k * (1.0 / k_scale), k8_ptr))
+        tl.store(k_scales_ptr + tile, k_scale)
+    else:
+        if v8_ptr.dtype.element_ty == tl.float8e4nv:  # see `in_operand_order`
+            token = block * KEYS + (row & -16) + (row & 2) * 4 + (row & 12) // 2 + (row & 1)
+        v = _values(v_ptr, place, token, HEAD_DIM, BLOCK_D) - tl.load(ranges + BLOCK_D)
+        v = tl.where((token < tokens)[:, None], v * (1.0 / tl.load(ranges + 2 * BLOCK_D)), 0.0)
+        transposed = tl.max_contiguous(column * KEYS + row[:, None], (8, 1))
+        tl.store(v8_ptr + start + transposed, rounded(v, v8_ptr))

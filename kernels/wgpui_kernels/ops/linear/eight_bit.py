@@ -1,0 +1,102 @@
+"""The product of rows that are in 8 bits already."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, dtype_of, part
+from wgpui_kernels.dispatch import entry_point
+from wgpui_kernels.ops.layout import dense, require
+from wgpui_kernels.ops.linear.declarations import LINEAR
+from wgpui_kernels.ops.quantise import Rows, drawn_kind, name_of
+from wgpui_kernels.ops.quantise.torch_impl import FP8, LARGEST, quantised
+
+UNIT = 16  # both widths are multiples of it, as cuBLAS needs
+FEWEST_INT8_ROWS = 17  # that `torch._int_mm` takes
+
+
+def _scaled(product: Tensor, x_scales: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
+    product = (product * x_scales).mul_(weight_scales.T)
+    return product if bias is None else product.add_(bias)
+
+
+def _reference(
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    return _scaled(x.to(x_scales.dtype) @ weight.to(x_scales.dtype).T, x_scales, weight_scales, bias)
+
+
+def _native(
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    rows, scales = x.reshape(-1, x.shape[-1]), x_scales.reshape(-1, 1)
+    if x.is_cuda and x.dtype == FP8:  # with a scale for each row, bf16 is the one result that every version gives
+        bias = bias if bias is None or bias.dtype == torch.bfloat16 else bias.bfloat16()
+        out = torch._scaled_mm(rows, weight.T, scales, dense(weight_scales).T, bias, None, torch.bfloat16, True)
+    elif x.is_cuda and len(rows) >= FEWEST_INT8_ROWS:
+        out = _scaled(torch._int_mm(rows, weight.T), scales, weight_scales, bias)
+    else:
+        out = _reference(rows, scales, weight, weight_scales, bias, dtype)
+    return (out if out.dtype == dtype else out.to(dtype)).view(*x.shape[:-1], -1)
+
+
+def _case(batch: int, tokens: int, k: int, n: int, *, biased: bool = True) -> Case:
+    def build(draw: Draw, grow: int) -> Args:
+        x, weight, kind = draw(batch, tokens + grow, k), draw(n + UNIT * grow, k, scale=k**-0.5), drawn_kind(draw)
+        return *quantised(x, "", kind), *quantised(weight, "", kind), draw(len(weight)) if biased else None, draw.dtype
+
+    return build
+
+
+def _cost(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Any, dtype: torch.dtype) -> Cost:
+    outputs = x_scales.numel() * len(weight)
+    return Cost(2 * outputs * x.shape[-1], x.numel() + weight.numel() + outputs * dtype.itemsize)
+
+
+def _shrink(share: float, x: Tensor, x_scales: Tensor, *rest: Any) -> Args:
+    kept = part(x_scales.numel(), share)
+    return x.reshape(-1, x.shape[-1])[:kept], x_scales.reshape(-1, 1)[:kept], *rest
+
+
+def _check(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, *_: Any) -> None:
+    op = "linear_8bit"
+    fits = x.dtype == weight.dtype and x.dtype in LARGEST and weight.ndim == 2 and x.shape[-1] == weight.shape[1]
+    require(fits, op, "x is as wide as the layer's input, and both are int8 or both fp8", x=x, weight=weight)
+    fits = not any(width % UNIT for width in weight.shape) and (bias is None or bias.shape == weight.shape[:1])
+    require(fits, op, f"the widths are multiples of {UNIT}, and a bias spans the outputs", weight=weight, bias=bias)
+    for rows, scales in ((x, x_scales), (weight, weight_scales)):
+        fits = scales.shape == (*rows.shape[:-1], 1) and scales.dtype == torch.float32
+        require(fits, op, "each row has one fp32 scale", rows=rows, scales=scales)
+
+
+LINEAR_8BIT = Op(
+    name="linear_8bit",
+    summary="Matrix products on the 8-bit tensor cores, for precision fast.",
+    reference=_reference,
+    native=_native,
+    check=_check,
+    blank=lambda x, _, weight, *rest: x.new_empty(*x.shape[:-1], len(weight), dtype=rest[-1]),
+    constants=lambda x, *rest: (x.shape[-1], dtype_of(rest[-2]), rest[-1]),  # a split takes any number of outputs
+    describe=lambda x, *_: f"{name_of(x.dtype)} rows of {x.shape[-1]}",
+    large=LINEAR.large,
+    cost=_cost,
+    shrink=_shrink,
+    cases={
+        "one row": _case(1, 1, 64, 96),
+        "a row past the tile, a ragged depth": _case(1, 129, 144, 160),
+        "a row short of the tile, no bias": _case(2, 63, 128, 16, biased=False),
+    },
+    benchmarks={
+        "Wan 1.3B feed-forward in": _case(1, 32_760, 1536, 8960),
+        "Wan 1.3B feed-forward out": _case(1, 32_760, 8960, 1536),
+    },
+    families={"triton": "wgpui_kernels.ops.linear.eight_bit_host"},
+    tolerance=0.02,  # its inputs are rounded already, but fp8 tensor cores keep only about 14 bits of a sum
+)
+_call = entry_point(LINEAR_8BIT)
+
+
+def linear_8bit(x: Rows, weight: Rows, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`F.linear` of what the rows stand for, in `dtype`."""
+    return _call(*x, *weight, bias, dtype)

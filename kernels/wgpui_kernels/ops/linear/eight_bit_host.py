@@ -1,0 +1,46 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Config
+from wgpui_kernels.launch import Launch
+from wgpui_kernels.ops.layout import dense
+from wgpui_kernels.ops.linear.eight_bit import UNIT
+from wgpui_kernels.ops.linear.host import TILE, tiled
+from wgpui_kernels.ops.linear.kernel import linear_8bit
+from wgpui_kernels.ops.tiles import no_tensor_cores, table
+from wgpui_kernels.targets import INTERPRETER, Target
+
+ROOMY = [(128, 128, 128, 4, 3), (128, 256, 128, 8, 3), (256, 128, 128, 8, 4)]
+COMPACT = [(128, 128, 64, 4, 4), (128, 256, 64, 8, 3), (128, 128, 128, 8, 3), (64, 128, 64, 4, 4)]
+
+
+def refusal(target: Target, *args: Any) -> str | None:
+    if target == INTERPRETER and args[-1] == torch.bfloat16:
+        return "Triton's interpreter computes bf16 wrongly"
+    return no_tensor_cores(target)
+
+
+def reservation(target: Target, large: bool, x: Tensor, *rest: Any) -> str | None:
+    """PyTorch's int8 product writes 32-bit sums, and scales them in further passes."""
+    return None if x.dtype == torch.int8 else "cuBLAS keeps matrix products until a tuning finds Triton faster"
+
+
+def candidates(target: Target, *args: Any) -> list[Config]:
+    return table(TILE, ROOMY if target.roomy else COMPACT, DESCRIPTORS=int(target.descriptors))
+
+
+def prepare(
+    config: Config,
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, list[Launch]]:
+    out = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
+    programs, args = tiled(config, x, weight, bias, out)
+    args = *args, len(weight) // UNIT, dense(x_scales), dense(weight_scales)
+    return out, [Launch(linear_8bit, programs, args, {"UNIT": UNIT, "K": x.shape[-1], **config})]

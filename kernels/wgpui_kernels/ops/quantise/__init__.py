@@ -1,0 +1,95 @@
+"""Rounds rows to 8 bits, each with a scale of its own: a weight's, or an activation's, also after GELU."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, nbytes, part
+from wgpui_kernels.dispatch import entry_point
+from wgpui_kernels.ops.layout import require
+from wgpui_kernels.ops.quantise import torch_impl
+from wgpui_kernels.ops.quantise.torch_impl import FP8, LARGEST
+from wgpui_kernels.targets import Target, triton_target
+
+LARGE_ROWS = 1024
+ROUNDING_TOLERANCE = 0.04  # against another rounding of the same values: those near a tie go the other way
+
+
+class Rows(NamedTuple):
+    """Stands for `values` × `scales`."""
+
+    values: Tensor  # int8 or fp8 [..., width]
+    scales: Tensor  # fp32 [..., 1]
+
+
+def has_fp8(target: Target) -> bool:
+    return target.capability >= 89
+
+
+@functools.cache
+def kind_for(device: torch.device) -> torch.dtype | None:
+    """What a device multiplies 8-bit rows in, or None where it gains nothing by them. A CPU only emulates them."""
+    target = triton_target(device)
+    if not isinstance(target, Target):  # without the kernels, rounding takes a GPU longer than it saves
+        return None if device.type == "cuda" else FP8
+    if target.capability < 80 or (torch.version.hip and device.type == "cuda"):
+        return None
+    return FP8 if has_fp8(target) else torch.int8
+
+
+def drawn_kind(draw: Draw) -> torch.dtype:
+    """For a case: one that every target compiles, or the GPU's own."""
+    return (kind_for(draw.device) if draw.device.type == "cuda" else None) or torch.int8
+
+
+def name_of(kind: torch.dtype) -> str:
+    return "fp8" if kind == FP8 else "int8"
+
+
+def blank_rows(x: Tensor, kind: torch.dtype) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=kind), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+
+
+def _case(rows: int, width: int, gelu: str = "") -> Case:
+    return lambda draw, grow: (draw(1, rows + grow, width, scale=2), gelu, drawn_kind(draw))
+
+
+def _shrink(share: float, x: Tensor, gelu: str, kind: torch.dtype) -> Args:
+    rows = x.reshape(-1, x.shape[-1])
+    return rows[: part(len(rows), share)], gelu, kind
+
+
+def _check(x: Tensor, gelu: str, kind: torch.dtype) -> None:
+    fits = x.ndim > 0 and kind in LARGEST and gelu in ("", "tanh", "erf")
+    require(fits, "quantise_rows", "x has rows, GELU is '', 'tanh' or 'erf', and the kind int8 or float8_e4m3fn", x=x)
+
+
+QUANTISE_ROWS = Op(
+    name="quantise_rows",
+    summary="Rounds weights or activations to 8 bits for precision fast, in one pass with any GELU before it.",
+    reference=torch_impl.quantised,
+    native=torch_impl.quantised,
+    check=_check,
+    blank=lambda x, gelu, kind: blank_rows(x, kind),
+    constants=lambda x, gelu, kind: (x.shape[-1], gelu, kind),
+    describe=lambda x, gelu, kind: f"width {x.shape[-1]}{', GELU' if gelu else ''}, to {name_of(kind)}",
+    large=lambda x, *_: x.numel() >= LARGE_ROWS * x.shape[-1],
+    cost=lambda x, gelu, kind: Cost(x.numel() * (12 if gelu else 3), nbytes(x) + x.numel()),
+    shrink=_shrink,
+    cases={
+        "one row": _case(1, 64),
+        "a ragged second run of columns, GELU": _case(9, 176, "tanh"),
+        "odd width, exact GELU": _case(33, 37, "erf"),
+    },
+    benchmarks={"Wan 1.3B feed-forward, GELU": _case(32_760, 8960, "tanh")},
+    families={"triton": f"{__name__}.host"},
+    tolerance=ROUNDING_TOLERANCE,
+)
+_call = entry_point(QUANTISE_ROWS)
+
+
+def quantise_rows(x: Tensor, kind: torch.dtype, gelu: str = "") -> Rows:
+    """Each row's largest value becomes the largest that `kind`, int8 or float8_e4m3fn, holds."""
+    return Rows(*_call(x, gelu, kind))
