@@ -10,7 +10,8 @@ import numpy as np
 
 from wgpui.files import copy_whole, replacing
 from wgpui.media import AUDIO_SUFFIXES
-from wgpui.media.video import CLIP_SETTINGS, SETTINGS_TAG, read_settings, read_sound
+from wgpui.media.tags import SETTINGS_TAG
+from wgpui.media.video import CLIP_SETTINGS, read_settings, read_sound
 from wgpui_models.errors import GenerationFailed
 from wgpui_models.sound import CEILING, SILENCE, Sound
 

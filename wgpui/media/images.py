@@ -25,13 +25,13 @@ TURNS = {  # by EXIF orientation
 }
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path, label: str = "start image") -> Image.Image:
     """The picture as a viewer shows it (the first frame of an animation), or a Refusal that names the cause."""
     if not path.is_file():
-        raise Refusal(f"The start image {path} {'is not a file' if path.exists() else 'does not exist'}.")
+        raise Refusal(f"The {label} {path} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise Refusal(f"The start image {path.name} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB.")
-    too_large = f"The start image {path.name} has more than the limit of {MAX_PIXELS // 10**6} megapixels."
+        raise Refusal(f"The {label} {path.name} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB.")
+    too_large = f"The {label} {path.name} has more than the limit of {MAX_PIXELS // 10**6} megapixels."
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), _open(path) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -48,7 +48,7 @@ def read_image(path: Path) -> Image.Image:
             f"{path.name} is not a picture that wgpui can read. Use JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF."
         ) from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # Pillow's readers raise all of these
-        raise Refusal(f"The start image {path.name} cannot be read: {str(error).strip().rstrip('.')}.") from error
+        raise Refusal(f"The {label} {path.name} cannot be read: {str(error).strip().rstrip('.')}.") from error
 
 
 def _open(path: Path) -> Image.Image:

@@ -26,7 +26,8 @@ def read_lyrics(path: Path) -> str:
         raise Refusal(not_text) from error
     if CONTROL.search(text) or text.startswith(("{\\rtf", "%PDF")):
         raise Refusal(not_text)
-    lyrics = LRC_MARK.sub("", "\n".join(text.replace("\x1a", "").replace("\ufeff", "").splitlines())).strip()
+    lines = text.replace("\x1a", "").replace("\ufeff", "").splitlines()
+    lyrics = LRC_MARK.sub("", "\n".join(line.rstrip() for line in lines)).strip()
     if not lyrics:
         raise Refusal(f"The lyrics file {path.name} is empty.")
     return lyrics

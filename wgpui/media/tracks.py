@@ -34,7 +34,7 @@ def read_track(path: Path, rate: int) -> Sound:
         with path.open("rb") as file:
             _check_wav_length(file, path)
             with open_media(file) as container:
-                samples = _decode(container, path.name, rate)
+                samples = decode_sound(container, path.name, rate)
     except PermissionError as error:
         raise Refusal(f"The track {path} cannot be read: {error.strerror}.") from error
     except (av.FFmpegError, OSError, ValueError) as error:
@@ -48,7 +48,7 @@ def read_track(path: Path, rate: int) -> Sound:
     return Sound(samples / max(1, np.abs(samples).max()), rate)  # a mix or a float file can pass full scale
 
 
-def _decode(container: Any, name: str, rate: int) -> np.ndarray:
+def decode_sound(container: Any, name: str, rate: int) -> np.ndarray:
     if not container.streams.audio:
         raise Refusal(f"{name} has no sound in it.")
     stream = container.streams.audio[0]

@@ -1,0 +1,103 @@
+"""A video as MP4, WebM, GIF or PNG frames. Each is written frame by frame, read back, and carries the settings."""
+
+import io
+import secrets
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import GifImagePlugin, Image, ImageSequence, PngImagePlugin
+
+from wgpui.files import PARTIAL_SUFFIX, copy_whole, replacing
+from wgpui.media import EXPORTS
+from wgpui.media.footage import Footage, probe
+from wgpui.media.video import CLIP_SETTINGS, settings_if_any, write_video
+from wgpui_models.errors import GenerationFailed, Refusal
+
+SHORTEST_GIF_FRAME = 2  # hundredths of a second; browsers show a shorter one for ten
+
+
+def export(source: Path, destination: Path, progress: Callable[[int, int], None] | None = None) -> None:
+    """In the format that `destination` ends in. With no ending, it is a new folder of PNG frames."""
+    footage, suffix = probe(source), destination.suffix.lower()
+    if suffix and suffix not in EXPORTS:
+        raise Refusal(f"The export's name must end in {' or '.join(EXPORTS)}, and {destination.name} does not.")
+    if destination.exists() and destination.samefile(source):
+        raise Refusal(f"{destination} is the video itself. Give the export another name.")
+    settings = settings_if_any(source)
+    tag = "" if settings is None else CLIP_SETTINGS.dumps(settings)
+
+    def pictures() -> Iterator[np.ndarray]:
+        for done, picture in enumerate(footage.pictures(), start=1):
+            yield picture
+            if progress:
+                progress(done, footage.frames)
+
+    if settings is not None and suffix == source.suffix.lower():  # ours already, and coding it again would only lose
+        copy_whole(source, destination)
+    elif suffix in (".mp4", ".webm"):
+        write_video(destination, pictures(), footage.fps, settings, sound=footage.sound(), times=footage.times)
+    elif suffix == ".gif":
+        _write_gif(destination, footage, pictures(), tag)
+    else:
+        (_write_archive if suffix else _write_folder)(destination, footage, _png_files(pictures(), tag))
+
+
+def _write_gif(path: Path, footage: Footage, pictures: Iterator[np.ndarray], tag: str) -> None:
+    """Each frame has a palette of its own. Not `Image.save`, which holds every frame, and merges those that repeat."""
+    shown_until = count = 0
+    with replacing(path) as partial:
+        with partial.open("wb") as file:
+            for picture, end in zip(pictures, footage.times[1:], strict=True):
+                hundredths = round(100 * end) - shown_until
+                if hundredths < SHORTEST_GIF_FRAME and end < footage.times[-1]:
+                    continue
+                hundredths = max(hundredths, SHORTEST_GIF_FRAME)
+                image = Image.fromarray(picture)
+                image = image.quantize(palette=image.quantize())  # only the second pass dithers
+                if not count:
+                    file.writelines(GifImagePlugin.getheader(image.copy(), info={"loop": 0, "comment": tag})[0])
+                file.writelines(GifImagePlugin.getdata(image, duration=10 * hundredths, include_color_table=True))
+                shown_until, count = shown_until + hundredths, count + 1
+            file.write(b";")
+        with Image.open(partial, formats=["GIF"]) as written:
+            _check(footage, count, ImageSequence.Iterator(written))
+
+
+def _png_files(pictures: Iterator[np.ndarray], tag: str) -> Iterator[tuple[str, bytes]]:
+    text = PngImagePlugin.PngInfo()
+    if tag:
+        text.add_text("Comment", tag)
+    for number, picture in enumerate(pictures, start=1):
+        Image.fromarray(picture).save(file := io.BytesIO(), "PNG", pnginfo=text, compress_level=3)
+        yield f"frame-{number:05}.png", file.getvalue()
+
+
+def _write_archive(path: Path, footage: Footage, files: Iterator[tuple[str, bytes]]) -> None:
+    with replacing(path) as partial:
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, content in files:
+                archive.writestr(name, content)
+        with zipfile.ZipFile(partial) as written:
+            _check(footage, footage.frames, (Image.open(io.BytesIO(written.read(name))) for name in written.namelist()))
+
+
+def _write_folder(path: Path, footage: Footage, files: Iterator[tuple[str, bytes]]) -> None:
+    if path.exists():
+        raise Refusal(f"{path} exists already. Name a new folder for the frames.")
+    (partial := path.with_name(f".frames.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")).mkdir()
+    try:
+        for name, content in files:
+            (partial / name).write_bytes(content)
+        _check(footage, footage.frames, map(Image.open, partial.iterdir()))
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _check(footage: Footage, count: int, images: Iterator[Image.Image]) -> None:
+    found = sum(image.load() is not None and image.size == (footage.width, footage.height) for image in images)
+    if found != count:
+        raise GenerationFailed(f"The export came out with {found} of its {count} frames, so it was not kept.")

@@ -1,0 +1,65 @@
+"""Joins a clip and the new part that was made from its last frame."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+from wgpui.media.footage import Footage
+from wgpui_models.pictures import fitted
+from wgpui_models.sound import FADE_S, Sound, with_channels
+
+RATE = 48_000
+# A larger difference is not the drift of a trip through the VAE, and correcting it would tint the whole part.
+MOST_GAIN, MOST_SHIFT = 1.15, 16
+
+
+def joined_times(earlier: Footage, frames: int, fps: int) -> list[Fraction]:
+    """Each part keeps its own frame rate. `frames` counts the new part's first, which is left out."""
+    return [*earlier.times, *(earlier.times[-1] + Fraction(count, fps) for count in range(1, frames))]
+
+
+def joined_frames(earlier: Footage, new: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """At the new part's size. Its first frame repeats the clip's last, and so shows how far its colours are off."""
+    repeat = next(new)
+    height, width = repeat.shape[:2]
+    for picture in earlier.pictures():
+        yield (last := np.asarray(fitted(Image.fromarray(picture), width, height)))
+    table = _matching(repeat, last)
+    for frame in new:
+        yield np.asarray(Image.fromarray(frame).point(table))
+
+
+def joined_sound(earlier: Footage, new: Sound | None, frames: int, fps: int) -> Sound | None:
+    """A part without sound is silent."""
+    parts = earlier.sound(RATE), new and _resampled(new)
+    if not (channels := max(len(part.samples) if part else 0 for part in parts)):
+        return None
+    joint, added, dropped = round(earlier.seconds * RATE), round((frames - 1) / fps * RATE), round(RATE / fps)
+    samples = np.zeros((channels, joint + added), np.float32)
+    for part, start, taken in zip(parts, (0, joint), (slice(joint), slice(dropped, dropped + added)), strict=True):
+        if part:
+            kept = with_channels(part, channels).samples[:, taken]
+            samples[:, start : start + kept.shape[1]] = kept
+    fade = min(round(FADE_S * RATE), joint, added)  # or the joint would click
+    samples[:, joint - fade : joint + fade] *= np.abs(np.linspace(-1, 1, 2 * fade, dtype=np.float32))
+    return Sound(samples, RATE)
+
+
+def _matching(found: np.ndarray, wanted: np.ndarray) -> list[int]:
+    """A table for `Image.point` that gives each channel of `found` the mean and the contrast of `wanted`."""
+    means, spreads = np.array([[frame.mean((0, 1)), frame.std((0, 1)) + 1] for frame in (found, wanted)]).swapaxes(0, 1)
+    gain = (spreads[1] / spreads[0]).clip(1 / MOST_GAIN, MOST_GAIN)
+    shift = (means[1] - means[0]).clip(-MOST_SHIFT, MOST_SHIFT)
+    levels = (np.arange(256)[:, None] - means[0]) * gain + means[0] + shift
+    return levels.T.round().clip(0, 255).astype(int).flatten().tolist()
+
+
+def _resampled(sound: Sound) -> Sound:
+    layout = ("mono", "stereo")[len(sound.samples) - 1]
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound.samples, np.float32), format="fltp", layout=layout)
+    frame.sample_rate, resampler = sound.rate, av.AudioResampler("fltp", layout, RATE)
+    pieces = [*resampler.resample(frame), *resampler.resample(None)]
+    return Sound(np.concatenate([piece.to_ndarray() for piece in pieces], axis=1), RATE)
