@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn.attention import flex_attention as flex
 from torch.utils._pytree import tree_map_only
@@ -20,6 +19,7 @@ from wgpui_kernels.dispatch import rehearsing
 from wgpui_kernels.targets import Target
 from wgpui_models.families import TILE_OVERLAP, Job
 from wgpui_models.ledger import Ledger, tensors_in
+from wgpui_models.pictures import Pictures
 from wgpui_models.plan import TILES, Split
 from wgpui_models.prompt_cache import PromptCache
 from wgpui_models.routing import filters, splitting
@@ -98,7 +98,7 @@ class Needs:
         if has_source and audio:
             source = Sound(np.zeros((audio.channels, round(job.seconds * audio.rate)), np.float32), audio.rate)
         elif has_source:
-            source = Image.new("RGB", (job.width, job.height))
+            source = Pictures.blank(job)
         self._source_stage = "track" if audio else "image"
         denoisers = self._denoisers.values()
         hooks = [model.register_forward_pre_hook(self._before_denoiser, with_kwargs=True) for model in denoisers]

@@ -1,5 +1,6 @@
 """Checks on single values of a request."""
 
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ def text(label: str, value: Any) -> str:
     if len(value) > MAX_PROMPT_LENGTH:
         raise Refusal(f"The {label} has {len(value):,} characters. The limit is {MAX_PROMPT_LENGTH:,}.")
     # A terminal in another encoding hands over lone surrogates, on which tokenizers and SQLite fail.
-    return value.encode(errors="replace").decode().strip()
+    value = value.encode(errors="replace").decode()
+    return unicodedata.normalize("NFC", value).replace("\xa0", " ").strip()  # tokenizers tell these apart
 
 
 def unquoted(typed: str) -> str:

@@ -59,7 +59,7 @@ def _down(seconds: float) -> float:
 
 
 def _song(request: "Request", notes: list[str]) -> dict[str, Any]:
-    lines = unicodedata.normalize("NFC", fields.text("lyric", request.lyrics or "")).splitlines()
+    lines = fields.text("lyric", request.lyrics or "").splitlines()
     lyrics, language = "\n".join(" ".join(line.split()) for line in lines), _language(request.language)
     letters = [letter for letter in SECTION_TAG.sub("", lyrics) if letter.isalpha()]
     latin = sum("LATIN" in unicodedata.name(letter, "") for letter in letters)

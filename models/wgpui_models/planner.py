@@ -18,7 +18,7 @@ from wgpui_models.errors import Refusal
 from wgpui_models.families import Job, job_of
 from wgpui_models.offloading import Weights, streamed_among
 from wgpui_models.plan import GIB, SPLITS, Placement, Plan, Split
-from wgpui_models.request import Request, settle
+from wgpui_models.request import VIDEO_STRENGTH, Request, settle
 from wgpui_models.sketch import Sketch
 from wgpui_models.spec import ModelSpec
 
@@ -78,9 +78,10 @@ def _needs(spec: ModelSpec, request: Request, card: Card, dtype: torch.dtype) ->
     job = job_of(request)
     alike = Job("", steps=spec.defaults.steps, guidance=2 if job.guidance > 1 else 1, options=job.options)
     alike = replace(alike, width=job.width, height=job.height, frames=job.frames, seconds=job.seconds)
+    alike = replace(alike, ends_on_image=job.ends_on_image, video_strength=job.video_strength and VIDEO_STRENGTH)
     if job.task:
         alike = replace(alike, task=job.task, repaint_end=job.seconds)
-    has_source = bool(request.image or job.task) or spec.start_image == "required"
+    has_source = request.has_pictures or bool(job.task) or spec.start_image == "required"
     key = model, repr(alike), has_source, card.family, card.target
     return _once(key, lambda: Needs(sketch, alike, has_source, card.family, card.target))
 

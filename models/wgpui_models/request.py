@@ -17,6 +17,15 @@ from wgpui_models.spec import MAX_STEPS, SONG_FIELDS, TRACK_FIELDS, VIDEO_FIELDS
 MAX_GUIDANCE = 50
 MAX_SEED = 2**63 - 1
 RANDOM_SEED = -1
+VIDEO_STRENGTH = 0.8
+MOST_KEPT_AREA = 2.5  # of a model's default: a clip up to this size is continued or redrawn at its own
+PATH_FIELDS = "image", "last_image", "continues", "video", "track"
+INABILITIES = {
+    "continues": "cannot continue a clip, because it takes no start image",
+    "last_image": "takes no last image",
+    "video": "cannot redraw a video",
+    "video_strength": "cannot redraw a video",
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,19 @@ class Request:
     repaint_end: float | None = None
     loras: list[Lora] = field(default_factory=list)
     preset: str | None = None  # of `presets.PRESETS`, or "none"; None follows the LoRAs' names
+    continues: str | None = None  # where a clip is kept, whose last frame is the start image
+    last_image: str | None = None  # where the frame to end on is kept
+    video: str | None = None  # where the video to redraw is kept
+    video_strength: float | None = None  # the share of noise that is mixed into it
+    step_skipping: float | None = None  # how little a step must change to be skipped; None or 0 skips none
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self.image or self.continues or self.video)
+
+    @property
+    def ends_on_image(self) -> bool:
+        return bool(self.last_image)
 
 
 @dataclass(frozen=True)
@@ -59,11 +81,13 @@ def settle(
     image_size: tuple[int, int] | None = None,
     spec: ModelSpec | None = None,
     track_seconds: float | None = None,
+    video_frames: int | None = None,
 ) -> Settled:
     """Fill in defaults, snap to the model's grid and check limits.
 
-    With `image_size`, the start image's width and height, a side that is left out follows the image's shape.
-    `spec` saves resolving `request.model` again. `track_seconds` is the length of the user's track.
+    With `image_size`, the width and height of the start image or the user's video, a side that is left out follows its
+    shape. `spec` saves resolving `request.model` again. `track_seconds` is the length of the user's track, and
+    `video_frames` that of the video to redraw, at the model's frame rate.
     """
     spec = spec or resolve(request.model)
     notes: list[str] = []
@@ -72,14 +96,16 @@ def settle(
     preset = presets.chosen(spec, request.preset, active, notes)
     spec = presets.under(spec, preset)
     spec, request = spec.under(options), _without_fixed(spec, request, notes)
-    _check_image(spec, bool(request.image or image_size))
+    has_pictures = request.has_pictures or image_size is not None
     _check_fields(spec, replace(request, track=request.track or ("given" if track_seconds else None)))
+    _check_sources(spec, request, has_image=has_pictures and not request.video)
     prompt = fields.text("prompt", request.prompt or "")
-    if not (prompt or spec.synthetic or request.image or image_size):
+    if not (prompt or spec.synthetic or has_pictures):
         raise Refusal(f'The prompt is empty. Describe the {spec.medium}, such as "{spec.defaults.example_prompt}".')
-    shape = (
-        music.settled(spec, request, track_seconds, notes) if spec.audio else _video(spec, request, image_size, notes)
-    )
+    if spec.audio:
+        shape = music.settled(spec, request, track_seconds, notes)
+    else:
+        shape = _video(spec, request, image_size, video_frames, notes)
     steps = spec.defaults.steps if request.steps is None else request.steps
     guidance = spec.defaults.guidance if request.guidance is None else request.guidance
     random_seed = request.seed in (None, RANDOM_SEED)
@@ -88,6 +114,9 @@ def settle(
         model=spec.name,
         prompt=prompt,
         image=request.image or None,
+        continues=request.continues or None,
+        last_image=request.last_image or None,
+        video=request.video or None,
         steps=fields.whole("Steps", steps, spec.limits.min_steps, MAX_STEPS),
         guidance=float(fields.number("Guidance", guidance, 0, MAX_GUIDANCE)),
         seed=secrets.randbelow(2**32) if random_seed else fields.whole("The seed", request.seed, 0, MAX_SEED),
@@ -98,17 +127,37 @@ def settle(
     )
     if spec.words:
         notes += _vocabulary_notes(spec, settled)
+    if spec.holds_images and has_pictures and not spec.synthetic:
+        notes.append(
+            "The starter model was not trained on pictures. It carries on a shape of its own kind, but a photo "
+            "comes out as a coloured outline that fades into the prompt's shape."
+        )
     notes += _expert_notes(spec)
     if spec.synthetic:
         notes.append(f"The weights are synthetic: timings and memory are real, and the {spec.medium} is noise.")
     return Settled(settled, notes)
 
 
-def _video(spec: ModelSpec, request: Request, image_size: tuple[int, int] | None, notes: list[str]) -> dict[str, Any]:
+def _video(
+    spec: ModelSpec, request: Request, image_size: tuple[int, int] | None, video_frames: int | None, notes: list[str]
+) -> dict[str, Any]:
     negative = spec.defaults.negative_prompt if request.negative_prompt is None else request.negative_prompt
     width, height = _size(spec, request, image_size, notes)
-    size = {"width": width, "height": height, "frames": _frames(spec, request, notes), "seconds": None}
-    return size | {"negative_prompt": fields.text("negative prompt", negative)}
+    frames = _frames(spec, request, notes)
+    if request.video and video_frames is not None:
+        frames = _frames_of_video(spec, request, frames, video_frames, notes)
+    if frames == 1 and (request.continues or request.last_image):
+        raise Refusal(f"One frame would be only the start image. Ask for {spec.frame_multiple + 1} or more.")
+    strength = VIDEO_STRENGTH if request.video_strength is None else request.video_strength
+    return {
+        "width": width,
+        "height": height,
+        "frames": frames,
+        "seconds": None,
+        "negative_prompt": fields.text("negative prompt", negative),
+        "video_strength": float(fields.number("The video's strength", strength, 0.01, 1)) if request.video else None,
+        "step_skipping": float(fields.number("Step skipping", request.step_skipping or 0, 0, 1)) or None,
+    }
 
 
 def _check_fields(spec: ModelSpec, request: Request) -> None:
@@ -116,10 +165,10 @@ def _check_fields(spec: ModelSpec, request: Request) -> None:
         if getattr(request, name) in (None, "") or spec.takes(name):
             continue
         label = name.replace("_", " ")
-        if name in VIDEO_FIELDS:
+        if name in VIDEO_FIELDS and spec.audio:
             raise Refusal(f"{spec.title} makes audio, and takes no {label}. Its length is given in seconds.")
         able = ", ".join(row.name for row in CATALOG.values() if row.takes(name))
-        raise Refusal(f"{spec.title} takes no {label}. Leave that out, or choose {able}.")
+        raise Refusal(f"{spec.title} {INABILITIES.get(name, f'takes no {label}')}. Leave that out, or choose {able}.")
 
 
 def _options(spec: ModelSpec, asked: Mapping[str, str]) -> dict[str, str]:
@@ -148,7 +197,14 @@ def _without_fixed(spec: ModelSpec, request: Request, notes: list[str]) -> Reque
     return replace(request, **unset)
 
 
-def _check_image(spec: ModelSpec, has_image: bool) -> None:
+def _check_sources(spec: ModelSpec, request: Request, has_image: bool) -> None:
+    starts = {"a start image": request.image, "a clip to continue": request.continues, "a video": request.video}
+    if len(given := [label for label, path in starts.items() if path]) > 1:
+        raise Refusal(f"Give {given[0]} or {given[1]}, not both: each decides the first frame.")
+    if request.last_image and not has_image:
+        raise Refusal("A last image needs a start image, or a clip to continue.")
+    if request.video_strength is not None and not request.video:
+        raise Refusal("The video's strength needs a video of yours to redraw.")
     if has_image and spec.start_image == "refused":
         able = ", ".join(name for name, row in CATALOG.items() if row.start_image != "refused")
         raise Refusal(f"{spec.title} takes no start image. Remove the image, or choose one of {able}.")
@@ -180,11 +236,13 @@ def _size(spec: ModelSpec, request: Request, image_size: tuple[int, int] | None,
     if image_size is None or (width and height):
         return width or on_grid(spec.defaults.width), height or on_grid(spec.defaults.height)
     aspect = image_size[0] / image_size[1]
-    area = spec.defaults.width * spec.defaults.height
+    area, is_clip = spec.defaults.width * spec.defaults.height, request.continues or request.video
+    if is_clip and math.prod(image_size) <= MOST_KEPT_AREA * area:
+        area = math.prod(image_size)
     free_width = height * aspect if height else math.sqrt(area * aspect)
     free_height = width / aspect if width else math.sqrt(area / aspect)
     size = width or on_grid(free_width), height or on_grid(free_height)
-    notes.append(f"The size is {size[0]}×{size[1]}, to follow the start image's shape.")
+    notes.append(f"The size is {size[0]}×{size[1]}, to follow the {'video' if is_clip else 'start image'}'s shape.")
     return size
 
 
@@ -208,6 +266,19 @@ def _frames(spec: ModelSpec, request: Request, notes: list[str]) -> int:
     if frames != request.frames:
         rule = f"at least {least}" if request.frames < least else f"{multiple}n+1"
         notes.append(f"{request.frames:g} frames become {frames}: this model makes {rule} frames.")
+    return frames
+
+
+def _frames_of_video(spec: ModelSpec, request: Request, frames: int, available: int, notes: list[str]) -> int:
+    """`frames` is what was asked for, or else the model's default."""
+    usable = (available - 1) // spec.frame_multiple * spec.frame_multiple + 1
+    has = f"The video gives {available} frames at this model's {spec.fps} a second"
+    if usable < spec.limits.min_frames:
+        raise Refusal(f"{has}, and the model needs at least {spec.limits.min_frames}.")
+    if frames > usable and (request.frames, request.seconds) != (None, None):
+        raise Refusal(f"{has}, so ask for at most {usable}, or leave the length out.")
+    if (frames := min(frames, usable)) < available:
+        notes.append(f"{has}. Only the first {frames} ({frames / spec.fps:.1f} s) are redrawn.")
     return frames
 
 

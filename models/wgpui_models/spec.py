@@ -14,7 +14,8 @@ MAX_FRAMES = 1025
 MAX_STEPS = 1000
 UNGUIDED = frozenset({"guidance", "negative_prompt"})
 # Fields of a request that only some models take.
-VIDEO_FIELDS = frozenset({"width", "height", "frames", "negative_prompt"})
+SOURCE_FIELDS = frozenset({"continues", "last_image", "video", "video_strength"})
+VIDEO_FIELDS = frozenset({"width", "height", "frames", "negative_prompt", "step_skipping"}) | SOURCE_FIELDS
 SONG_FIELDS = frozenset({"lyrics", "language", "tempo", "key"})
 TRACK_FIELDS = frozenset({"track", "task", "strength", "repaint_start", "repaint_end"})
 
@@ -102,6 +103,9 @@ class ModelSpec:
     audio: Audio | None = None  # None for a video model
     limits: Limits = Limits()
     start_image: StartImage = "refused"
+    ends_on_image: bool = False  # it takes a last frame beside the first
+    redraws: bool = False  # video to video
+    holds_images: bool = False  # it was not trained on a first or last frame, so they are held in place as it denoises
     sound: bool = False
     fixed: frozenset[str] = frozenset()  # of steps, guidance and negative_prompt, those that distillation has fixed
     options: tuple[Option, ...] = ()
@@ -132,6 +136,9 @@ class ModelSpec:
         """Whether this field of a request has a say."""
         if name in SONG_FIELDS | TRACK_FIELDS:
             return self.audio is not None and name in self.audio.inputs
+        if name in SOURCE_FIELDS:
+            able = {"continues": self.start_image != "refused", "last_image": self.ends_on_image}
+            return able.get(name, self.redraws)
         return name not in self.fixed and not (self.audio and name in VIDEO_FIELDS)
 
     def offers(self, option_name: str) -> bool:

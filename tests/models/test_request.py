@@ -76,7 +76,7 @@ def test_a_side_left_out_follows_the_start_image(given_sides, size):
         ({"steps": "many"}, "Steps must be"),
         ({"guidance": math.nan}, "Guidance must be"),
         ({"seed": 2**64}, "seed must be"),
-        ({"image": "cat.png"}, "takes no start image"),
+        ({"model": "wan2.1-t2v-1.3b", "image": "cat.png"}, "takes no start image"),
         ({"model": "wan2.2-i2v-a14b"}, "needs a start image"),
     ],
 )

@@ -43,7 +43,8 @@ _DEFAULTS = Defaults(
     example_prompt="A tabby cat walks through tall grass at sunrise. The camera follows low and close behind it as "
     "the stems part. Warm light catches its fur, and mist lies over the field beyond. Real-life footage.",
 )
-_ltx = partial(ModelSpec, family="ltx", fps=24, side_multiple=32, frame_multiple=8, start_image="optional")
+CONDITIONS: dict[str, Any] = {"start_image": "optional", "ends_on_image": True, "redraws": True}
+_ltx = partial(ModelSpec, family="ltx", fps=24, side_multiple=32, frame_multiple=8, **CONDITIONS)
 
 FULL = _ltx(
     name="ltx-video-0.9.5",
@@ -89,6 +90,8 @@ def _like(found: Pipeline) -> ModelSpec:
         parts=(*PARTS, "latent_upsampler") if two_stages else PARTS,
         options=(STAGES,) if two_stages else (),
         limits=Limits(min_steps=2 if before_095 else 1),
+        ends_on_image=not before_095,
+        redraws=not before_095,
         **size_rules(found.config("vae")),
     )
 

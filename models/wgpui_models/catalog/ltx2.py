@@ -102,8 +102,8 @@ _ltx2 = partial(
     # Padding by reflection needs two latents a side, and the schedule is stretched from its first step to its last.
     limits=Limits(min_side=64, min_steps=2),
     parts=PARTS,
-    start_image="optional",
     sound=True,
+    **ltx.CONDITIONS,
 )
 _distilled = partial(_ltx2, defaults=replace(_GUIDED, steps=8, guidance=1.0, negative_prompt=""), fixed=ltx.DISTILLED)
 

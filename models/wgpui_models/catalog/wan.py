@@ -55,6 +55,10 @@ STARTER = ModelSpec(
     side_multiple=16,
     frame_multiple=4,
     parts=PARTS,
+    start_image="optional",
+    ends_on_image=True,
+    holds_images=True,
+    redraws=True,
     size_bytes=sum(file.stat().st_size for file in starter.FOLDER.glob("*/*")),
     folder=starter.FOLDER,
     words={"colour": tuple(starter.COLOURS), "shape": starter.SHAPES, "direction": tuple(starter.DIRECTIONS)},
@@ -92,6 +96,7 @@ ROWS = (
         description="Text to video at 480p. The smallest and quickest Wan.",
         repo="Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
         size_bytes=29 * 10**9,
+        redraws=True,
         architecture={"transformer": WAN_1B3, "vae": WAN21_VAE},
     ),
     _wan(
@@ -100,6 +105,7 @@ ROWS = (
         description="Text to video at 480p or 720p.",
         repo="Wan-AI/Wan2.1-T2V-14B-Diffusers",
         size_bytes=80 * 10**9,
+        redraws=True,
         architecture={"transformer": WAN_14B, "vae": WAN21_VAE},
     ),
     _wan(
@@ -151,6 +157,7 @@ ROWS = (
         size_bytes=126 * 10**9,
         parts=(*PARTS, "transformer_2"),
         start_image="required",
+        ends_on_image=True,
         architecture={
             "transformer": WAN22_I2V_14B,
             "transformer_2": WAN22_I2V_14B,
@@ -165,7 +172,7 @@ _BY_NAME = {row.name: row for row in ROWS}
 def _like(found: Pipeline) -> ModelSpec:
     denoiser, vae, two_denoisers = found.config("transformer"), found.config("vae"), found.has("transformer_2")
     if denoiser.get("pos_embed_seq_len"):
-        raise Refusal("This model needs both a first and a last frame. wgpui gives a model only a start image.")
+        raise Refusal("wgpui does not run Wan 2.1's model for a first and a last frame. Use wan2.2-i2v-a14b for that.")
     if starter.ARCHITECTURE["transformer"].items() <= denoiser.items():
         return STARTER
     if found.index.get("expand_timesteps"):

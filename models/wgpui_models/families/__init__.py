@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -55,6 +56,9 @@ class Job:
     strength: float = 1.0
     repaint_start: float = 0.0
     repaint_end: float = 0.0
+    ends_on_image: bool = False
+    video_strength: float | None = None  # None unless a video is redrawn
+    step_skipping: float = 0.0
 
     @property
     def size(self) -> str:
@@ -148,7 +152,11 @@ class Family(ABC):
 
     @abstractmethod
     def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Any, stages: Stages, /) -> Latents:
-        """`source` is the start image, or the track as a `Sound` in the model's format, or None."""
+        """`source` is `Pictures` at the job's size, or the track as a `Sound` in the model's format, or None."""
+
+    def steps(self, pipe: Any, job: Job) -> int:
+        """Of the first stage. A redrawn video passes over the noisiest."""
+        return job.steps
 
     def autoencoder(self, pipe: Any, job: Job) -> Any:
         """The model that decodes this job's latents. It has a `decoder`, and diffusers' switches for tiling."""
@@ -202,11 +210,16 @@ def family_of(spec: ModelSpec) -> Family:
     return importlib.import_module(f"{__name__}.{spec.family}").FAMILY(spec)
 
 
-def sibling(pipe: Any, pipeline_class: Any, **settings: Any) -> Any:
+def sibling(pipe: Any, pipeline_class: Any, without: str = "", **settings: Any) -> Any:
     """Another pipeline on the same parts. Not `from_pipe`, which casts them."""
-    other = pipeline_class(**pipe.components, **settings)
+    other = pipeline_class(**{name: part for name, part in pipe.components.items() if name != without}, **settings)
     other.set_progress_bar_config(disable=True)
     return other
+
+
+def as_video(frames: np.ndarray) -> Tensor:
+    """uint8 [T, H, W, 3] as diffusers' `VideoProcessor` takes it."""
+    return torch.from_numpy(frames).permute(0, 3, 1, 2) / 255
 
 
 def tiling(side: int, down: int, across: int) -> dict[str, int]:

@@ -12,10 +12,10 @@ from diffusers import (
     Kandinsky5T2VPipeline,
     Kandinsky5Transformer3DModel,
 )
-from PIL.Image import Image
 from torch import Tensor
 
 from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, tile_sides, without_head
+from wgpui_models.pictures import Pictures
 from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
 
 NO_TEXT_ENCODERS = dict.fromkeys(("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2"))
@@ -81,7 +81,8 @@ class Kandinsky5(KandinskyBase):
             text[f"{sign}prompt_cu_seqlens"] = torch.tensor([0, words.shape[1]])
         return text
 
-    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents:
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
+        image = Pictures.of(source).first
         latents = pipe(**text, **({} if image is None else {"image": image}), **job.sampling(stages)).frames
         return Latents(latents.permute(0, 4, 1, 2, 3).contiguous())
 

@@ -12,11 +12,11 @@ from diffusers import (
     MMAudioVocoder,
     PiflowScheduler,
 )
-from PIL.Image import Image
 from torch import Tensor
 
 from wgpui_models.families import Component, Job, Latents, Stages, without_head
 from wgpui_models.families.kandinsky5 import NO_TEXT_ENCODERS, SHARED_COMPONENTS, SHIFT, KandinskyBase
+from wgpui_models.pictures import Pictures
 from wgpui_models.sound import Sound
 from wgpui_models.synthetic import noise
 
@@ -57,7 +57,8 @@ class Kandinsky6(KandinskyBase):
             for name, tensor in zip(("prompt_embeds", "pooled_prompt_embeds"), tensors, strict=True)
         }
 
-    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents:
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
+        image = Pictures.of(source).first
         output = pipe(
             **text, **job.sampling(stages), image=image, frame_rate=self.spec.fps, sample_audio=self.spec.sound
         )

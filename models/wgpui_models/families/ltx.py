@@ -18,10 +18,11 @@ from diffusers import (
     LTXPipeline,
     LTXVideoTransformer3DModel,
 )
-from PIL.Image import Image
+from diffusers.pipelines.ltx.pipeline_ltx_condition import LTXVideoCondition, linear_quadratic_schedule
 from torch import Tensor
 
-from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, sibling, tile_sides
+from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, as_video, sibling, tile_sides
+from wgpui_models.pictures import Pictures
 from wgpui_models.routing import ltx_vae
 from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
 
@@ -127,16 +128,16 @@ class LtxVideo(LtxBase):
         mask = torch.arange(self.MAX_PROMPT_TOKENS).repeat(len(prompts), 1) < PROMPT_TOKENS
         return embeddings.to(device), mask.to(device)
 
-    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents:
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
+        given = Pictures.of(source)
         arguments: dict[str, Any] = text | job.sampling(stages) | {"frame_rate": self.spec.fps}
-        if image is not None:
-            arguments["image"] = image
         with global_seed(job.seed, text["prompt_embeds"].device):  # a stochastic scheduler is given no generator
             if pipe.scheduler.config.get("use_dynamic_shifting"):
-                older = sibling(pipe, LTXPipeline if image is None else LTXImageToVideoPipeline)
-                latents = older(**arguments).frames.mT.reshape(self.latent_shape(pipe, job))
+                older = sibling(pipe, LTXPipeline if given.first is None else LTXImageToVideoPipeline)
+                image = {} if given.first is None else {"image": given.first}
+                latents = older(**arguments, **image).frames.mT.reshape(self.latent_shape(pipe, job))
             else:
-                latents = self._in_stages(pipe, job, arguments, stages)
+                latents = self._in_stages(pipe, job, given, arguments, stages)
         vae = pipe.vae
         mean, deviation = (row.to(latents).view(-1, 1, 1, 1) for row in (vae.latents_mean, vae.latents_std))
         latents = latents * deviation / vae.config.scaling_factor + mean
@@ -146,10 +147,26 @@ class LtxVideo(LtxBase):
             )
         return Latents(latents)
 
-    def _in_stages(self, pipe: Any, job: Job, arguments: dict[str, Any], stages: Stages) -> Tensor:
+    def steps(self, pipe: Any, job: Job) -> int:
+        return len(self._timesteps(job))
+
+    def _timesteps(self, job: Job) -> list[float]:
+        """A redrawn video starts at its strength."""
+        every = DISTILLED_TIMESTEPS if self.distilled else (1000 * linear_quadratic_schedule(job.steps)).tolist()
+        if job.video_strength is None:
+            return every
+        return [start := 1000 * job.video_strength, *(timestep for timestep in every if timestep < start - 1)]
+
+    def _in_stages(self, pipe: Any, job: Job, given: Pictures, arguments: dict[str, Any], stages: Stages) -> Tensor:
         arguments = arguments | {"image_cond_noise_scale": 0.0 if self.distilled else IMAGE_NOISE}
-        schedule = {"timesteps": DISTILLED_TIMESTEPS} if self.distilled else {}
-        latents = pipe(**arguments | self.first_size(job) | schedule).frames
+        ends = {0: given.first, job.frames - 1: given.last} if given.last else {0: given.first}
+        if given.first is not None:
+            arguments["conditions"] = [LTXVideoCondition(image, frame_index=at) for at, image in ends.items()]
+        first: dict[str, Any] = {"timesteps": self._timesteps(job)} if self.distilled or job.video_strength else {}
+        if given.video is not None and job.video_strength:
+            video: Any = as_video(given.video)
+            first["conditions"] = LTXVideoCondition(video=video, strength=1 - job.video_strength)
+        latents = pipe(**arguments | self.first_size(job) | first).frames
         if not has_two_stages(job):
             return latents
         stages.begin("upsample", 1)

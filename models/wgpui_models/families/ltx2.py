@@ -8,6 +8,7 @@ from diffusers import (
     AutoencoderKLLTX2Audio,
     AutoencoderKLLTX2Video,
     FlowMatchEulerDiscreteScheduler,
+    LTX2ConditionPipeline,
     LTX2ImageToVideoPipeline,
     LTX2LatentUpsamplerModel,
     LTX2Pipeline,
@@ -15,15 +16,16 @@ from diffusers import (
     LTX2VideoDiffusionDecoderModel,
     LTX2VideoTransformer3DModel,
 )
+from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
 from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder, LTX2VocoderWithBWE
-from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional
 
 from wgpui_models.catalog.ltx2 import UNSHIFTED
 from wgpui_models.families import TILE_OVERLAP, Component, Job, Latents, Meter, Stages, sibling, tiling, without_head
 from wgpui_models.families.ltx import LtxBase, has_two_stages
+from wgpui_models.pictures import Pictures
 from wgpui_models.sound import Sound
 from wgpui_models.synthetic import PROMPT_TOKENS, noise, text_noise
 
@@ -77,18 +79,24 @@ class Ltx2(LtxBase):
         mask = torch.arange(self.MAX_PROMPT_TOKENS).repeat(len(prompts), 1) >= padding
         return functional.pad(embeddings.to(device, pipe.transformer.dtype), (0, 0, padding, 0)), mask.long().to(device)
 
-    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents:
-        config, run = pipe.transformer.config, pipe
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
+        config, run, given = pipe.transformer.config, pipe, Pictures.of(source)
         arguments = text | job.sampling(stages) | {"frame_rate": float(self.spec.fps), "return_dict": False}
         arguments["use_cross_timestep"] = config.cross_attn_mod  # from 2.3 on
         if job.guidance <= 1:
             arguments |= UNGUIDED
         elif not config.perturbed_attn:  # 2.0's blocks ignore the perturbation
             arguments |= UNPERTURBED
-        if image is not None:
-            run, arguments["image"] = sibling(pipe, LTX2ImageToVideoPipeline), image
-        schedule = _noise_levels(DISTILLED_SIGMA_VALUES) if self.distilled else {}
-        video, sound = run(**arguments | self.first_size(job) | schedule)
+        first = _noise_levels(DISTILLED_SIGMA_VALUES) if self.distilled else {}
+        if given.video is not None and job.video_strength:
+            run = sibling(pipe, LTX2ConditionPipeline)
+            first["conditions"] = LTX2VideoCondition(given.video, strength=1 - job.video_strength)
+        elif given.first is not None and given.last is not None:
+            run = sibling(pipe, LTX2ConditionPipeline)
+            arguments["conditions"] = [LTX2VideoCondition(given.first), LTX2VideoCondition(given.last, index=-1)]
+        elif given.first is not None:
+            run, arguments["image"] = sibling(pipe, LTX2ImageToVideoPipeline), given.first
+        video, sound = run(**arguments | self.first_size(job) | first)
         if not has_two_stages(job):
             return Latents(video, sound)
         stages.begin("upsample", 1)

@@ -1,5 +1,6 @@
 """Wan 2.1 and 2.2."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -12,15 +13,17 @@ from diffusers import (
     WanImageToVideoPipeline,
     WanPipeline,
     WanTransformer3DModel,
+    WanVideoToVideoPipeline,
 )
 from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
-from PIL.Image import Image
 from torch import Tensor
 
-from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, sibling, tile_sides
+from wgpui_models.families import Component, Family, Job, Latents, Meter, Stages, as_video, sibling, tile_sides
+from wgpui_models.pictures import Pictures
 from wgpui_models.synthetic import noise, text_noise
 
 CLIP_TOKENS = 257
+LEAST_HELD = 0.3  # of a held frame shows through the noise: the first steps decide where things are
 
 
 class Wan(Family):
@@ -61,11 +64,53 @@ class Wan(Family):
             )
         return {f"{sign}prompt_embeds": row for sign, row in zip(job.prompts, embeddings.split(1), strict=True)}
 
-    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], image: Image | None, stages: Stages) -> Latents:
-        if image is not None and "image_encoder" not in pipe.components:
-            settings = {name: pipe.config[name] for name in ("boundary_ratio", "expand_timesteps")}
-            pipe = sibling(pipe, WanImageToVideoPipeline, **settings)
-        return Latents(pipe(**text, **({} if image is None else {"image": image}), **job.sampling(stages)).frames)
+    def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
+        given, arguments = Pictures.of(source), text | job.sampling(stages)
+        if given.video is not None:
+            # The pipeline rounds steps × strength down.
+            arguments |= {"video": as_video(given.video), "strength": min(1, (self.steps(pipe, job) + 0.5) / job.steps)}
+            del arguments["num_frames"]
+            pipe = sibling(pipe, WanVideoToVideoPipeline, without="transformer_2")
+        elif given.first is not None and self.spec.holds_images:
+            arguments |= self._holding(pipe, job, given, arguments)
+        elif given.first is not None:
+            arguments |= {"image": given.first, "last_image": given.last}
+            if "image_encoder" not in pipe.components:
+                settings = {name: pipe.config[name] for name in ("boundary_ratio", "expand_timesteps")}
+                pipe = sibling(pipe, WanImageToVideoPipeline, **settings)
+        return Latents(pipe(**arguments).frames)
+
+    def steps(self, pipe: Any, job: Job) -> int:
+        """From the step whose share of noise is nearest to the video's strength."""
+        if job.video_strength is None:
+            return job.steps
+        scheduler = copy.deepcopy(pipe.scheduler)
+        scheduler.set_timesteps(job.steps)
+        return job.steps - int((scheduler.sigmas[:-1] - job.video_strength).abs().argmin())
+
+    def _holding(self, pipe: Any, job: Job, given: Pictures, arguments: dict[str, Any]) -> dict[str, Any]:
+        """For a text-only model: after each step, a picture's latent frame is put back, as noisy as the others are."""
+        vae, device = pipe.vae, arguments["prompt_embeds"].device
+        stills = {0: [given.first]} | ({-1: [given.last] * (self.spec.frame_multiple + 1)} if given.last else {})
+        mean, deviation = _statistics(vae, device)
+        held = {}
+        for place, frames in stills.items():
+            pixels = pipe.video_processor.preprocess_video(frames).to(device, vae.dtype)
+            held[place] = ((vae.encode(pixels).latent_dist.mode() - mean) / deviation)[:, :, -1]
+        pure_noise = torch.randn(self.latent_shape(pipe, job), generator=arguments["generator"]).to(device)
+        report = arguments["callback_on_step_end"]
+
+        def hold(latents: Tensor, level: float) -> Tensor:
+            latents = latents.clone()
+            for place, frame in held.items():
+                latents[:, :, place] = max(1 - level, LEAST_HELD) * frame + level * pure_noise[:, :, place]
+            return latents
+
+        def after_step(pipe: Any, step: int, timestep: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            tensors = {"latents": hold(tensors["latents"], float(pipe.scheduler.sigmas[step + 1]))}
+            return tensors | report(pipe, step, timestep, tensors)
+
+        return {"latents": hold(pure_noise, 1), "callback_on_step_end": after_step}
 
     def decode(self, pipe: Any, job: Job, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return pipe.vae.decode(_unnormalised(pipe.vae, latents, dtype), return_dict=False)[0]
@@ -110,9 +155,12 @@ class Wan(Family):
         return inputs
 
 
+def _statistics(vae: Any, device: torch.device) -> Tensor:
+    return torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=device)[..., None, None, None]
+
+
 def _unnormalised(vae: Any, latents: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=latents.device)
-    mean, deviation = statistics[..., None, None, None]
+    mean, deviation = _statistics(vae, latents.device)
     return (latents.float() * deviation + mean).to(dtype or next(vae.decoder.parameters()).dtype)
 
 

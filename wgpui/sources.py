@@ -1,0 +1,131 @@
+"""The files that a request names: checked when it is planned, opened for its job, and joined to its result."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from wgpui import units
+from wgpui.home import Home
+from wgpui_models.request import Request, Settled, settle
+from wgpui_models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from wgpui.media.footage import Footage
+    from wgpui_models.sound import Sound
+
+NOTED_CROP = 0.05
+
+
+def settled(request: Request, spec: ModelSpec) -> Settled:
+    """As `settle`, with the sizes and lengths of the request's files, and a note on what is cut from each."""
+    field = "continues" if request.continues else "video"
+    clip = _probe(Path(path)) if (path := getattr(request, field)) and spec.takes(field) else None
+    images = {"start image": request.image, "last image": request.last_image}
+    sizes = {label: _upright_size(path, label) for label, path in images.items() if path}
+    sizes |= {"video": (clip.width, clip.height)} if clip else {}
+    reads_track = request.track and spec.takes("track")
+    seconds = _track_seconds(request.track, spec.audio.rate) if reads_track and spec.audio else None
+    frames = clip.frames_at(spec.fps) if clip else None
+    result = settle(request, sizes.get("video") or sizes.get("start image"), spec, seconds, frames)
+    used, notes = result.request, list(result.notes)
+    for label, (width, height) in sizes.items():
+        assert used.width and used.height
+        ratio = (width / height) / (used.width / used.height)
+        if (lost := 1 - min(ratio, 1 / ratio)) > NOTED_CROP:
+            sides = "left and right" if ratio > 1 else "top and bottom"
+            notes.append(f"The {label} is cropped to fit: {lost:.0%} of it is cut from the {sides}.")
+    if clip and used.continues:
+        notes.append(_joining_note(clip, used, spec.fps))
+    return Settled(used, notes + (footage_notes(clip) if clip else []))
+
+
+def footage_notes(footage: "Footage") -> list[str]:
+    return ["The video is HDR. Its brightness and colours are brought into the ordinary range."] * footage.is_hdr
+
+
+def _joining_note(clip: "Footage", request: Request, fps: int) -> str:
+    from wgpui.media.footage import check_length
+
+    assert request.frames
+    added = request.frames - 1
+    check_length("The joined clip would be", clip.frames + added, clip.seconds + added / fps)
+    note = f"The result is the clip's {units.count(clip.frames, 'frame')} and {added} new ones"
+    note += f": {clip.seconds + added / fps:.1f} s."
+    if (clip.width, clip.height) != (request.width, request.height):
+        note += f" In it, the clip is scaled from {clip.width}×{clip.height} to {request.width}×{request.height}."
+    return note
+
+
+def open_inputs(home: Home, request: Request, spec: ModelSpec) -> dict[str, Any]:
+    """A stored request's files, as arguments of `generate`."""
+    import numpy as np
+    from PIL import Image
+
+    from wgpui.media.images import read_image
+    from wgpui.media.tracks import read_track
+    from wgpui_models.pictures import fitted
+
+    opened: dict[str, Any] = {}
+    if request.image:
+        opened["image"] = read_image(home.absolute(request.image))
+    if request.continues:
+        opened["image"] = Image.fromarray(_probe(home.absolute(request.continues)).last_picture())
+    if request.last_image:
+        opened["last_image"] = read_image(home.absolute(request.last_image), "last image")
+    if request.video:
+        assert request.frames and request.width and request.height
+        pictures = _probe(home.absolute(request.video)).pictures_at(spec.fps, request.frames)
+        opened["video"] = np.stack([fitted(Image.fromarray(one), request.width, request.height) for one in pictures])
+    if request.track and spec.audio:
+        opened["track"] = read_track(home.absolute(request.track), spec.audio.rate)
+    return opened
+
+
+def save_video(
+    home: Home,
+    request: Request,
+    path: Path,
+    frames: Iterator["np.ndarray"],
+    sound: "Sound | None",
+    fps: int,
+    settings: dict[str, Any],
+    after_frame: Callable[[], None],
+) -> dict[str, Any]:
+    """A new part is joined to its clip, and a redrawn video keeps its sound. Gives the file's facts for the result."""
+    from wgpui.media import joining
+    from wgpui.media.video import write_video
+
+    assert request.frames
+    facts, times = dict[str, Any](), None
+    if request.continues:
+        clip = _probe(home.absolute(request.continues))
+        frames, sound = joining.joined_frames(clip, frames), joining.joined_sound(clip, sound, request.frames, fps)
+        times = joining.joined_times(clip, request.frames, fps)
+        facts = {"frames": len(times) - 1, "fps": float((len(times) - 1) / times[-1])}
+    elif request.video:
+        sound = _probe(home.absolute(request.video)).sound(seconds=request.frames / fps) or sound
+    write_video(path, frames, fps, settings, lambda *_: after_frame(), sound, times)
+    return facts | {"sound": sound and {"channels": len(sound.samples), "rate": sound.rate}}
+
+
+def _probe(path: Path) -> "Footage":
+    from wgpui.media.footage import probe  # PyAV is imported only by what reads or writes media
+
+    return probe(path)
+
+
+@lru_cache(maxsize=8)  # the page plans again at every keystroke; an upload's path never gets other content
+def _upright_size(path: str, label: str) -> tuple[int, int]:
+    from wgpui.media.images import read_image
+
+    return read_image(Path(path), label).size
+
+
+@lru_cache(maxsize=8)
+def _track_seconds(path: str, rate: int) -> float:
+    from wgpui.media.tracks import read_track
+
+    return read_track(Path(path), rate).seconds
