@@ -10,6 +10,7 @@ import pytest
 import torch
 from diffusers import AutoencoderKL, FirstBlockCacheConfig, WanPipeline, attention_backend
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
+from transformers import UMT5EncoderModel
 
 import wgpui_kernels as kernels
 from support import tiny_vaes
@@ -60,7 +61,8 @@ def test_offloading_before_or_after(name, offload, route_first):
 
 @pytest.mark.parametrize("route_first", [True, False])
 def test_a_pipeline_that_reinstalls_its_hooks_stays_routed(route_first):
-    pipe = WanPipeline.from_pretrained(starter.FOLDER, dtype=torch.float32)
+    encoder = UMT5EncoderModel.from_pretrained(starter.FOLDER / "text_encoder", dtype=torch.float32, use_kernels=False)
+    pipe = WanPipeline.from_pretrained(starter.FOLDER, text_encoder=encoder, dtype=torch.float32)
 
     def run():
         options = {"width": 32, "height": 32, "num_frames": 5, "num_inference_steps": 2, "output_type": "pt"}

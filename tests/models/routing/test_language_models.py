@@ -409,7 +409,9 @@ def test_smollm2_writes_stocks_greedy_text():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False).to(
+            DEVICE
+        )
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
     chat = [{"role": "user", "content": "Describe a video of a fox in the snow."}]
