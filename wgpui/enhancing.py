@@ -39,10 +39,16 @@ def plan(enhancer_name: str, request: Request, field: str = "prompt") -> Enhance
     return Enhancement(enhancer, assignment, notes)
 
 
-def submit(store: JobStore, planned: Enhancement, policy: Policy | None = None, vram: float | None = None) -> Job:
+def submit(
+    store: JobStore,
+    planned: Enhancement,
+    policy: Policy | None = None,
+    vram: float | None = None,
+    batch: str | None = None,
+) -> Job:
     image = planned.assignment.image and keep_input(store.home, Path(planned.assignment.image))
     request = {"request": asdict(replace(planned.assignment, image=image)), "notes": planned.notes, "vram": vram}
-    return store.submit("enhance", request, policy)
+    return store.submit("enhance", request, policy, batch=batch)
 
 
 def origin(job: Job) -> dict[str, Any]:

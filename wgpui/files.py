@@ -1,11 +1,12 @@
 """Files that are either whole or absent, and JSON documents that carry their format's version."""
 
+import glob
 import json
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,21 +14,44 @@ from typing import Any
 from wgpui_models.errors import Refusal
 
 PARTIAL_SUFFIX = ".partial"
+PARTIAL_NAME_LETTERS = 48
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary name beside `path`, which becomes `path` only if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # The name is cut so that the additions cannot push a long one over the file system's limit.
-    partial = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{path.name[:PARTIAL_NAME_LETTERS]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Or a power cut could undo the renaming of a file that the database calls finished."""
+    with suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove_partials(folder: Path, stem: str) -> None:
+    """What a killed process left of the files whose names begin with `stem`."""
+    for partial in folder.glob(f".{glob.escape(stem[:PARTIAL_NAME_LETTERS])}[.-]*{PARTIAL_SUFFIX}"):
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)
 
 
 def copy_whole(source: Path, destination: Path) -> None:

@@ -3,20 +3,20 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from wgpui import units
+from wgpui import sources, units
 from wgpui.files import copy_whole
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore
 from wgpui.settings import Policy
 from wgpui_models import presets
 from wgpui_models.catalog import ModelSpec, resolve
+from wgpui_models.errors import Refusal
 from wgpui_models.loras import Lora
 from wgpui_models.music import LANGUAGES
-from wgpui_models.request import Request, settle
+from wgpui_models.request import PATH_FIELDS, Request
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,11 @@ class Plan:
         guidance = [] if "guidance" in spec.fixed else [f"guidance {request.guidance:g}"]
         chosen = [option.choices[request.options[option.name]].title.lower() for option in spec.options]
         loras = [lora_text(request.loras)] if request.loras else []
-        return ", ".join([*self._music(), units.count(request.steps, "step"), *guidance, *chosen, *loras])
+        skipping = [f"step skipping {request.step_skipping:g}"] if request.step_skipping else []
+        redrawn = [f"your video at strength {request.video_strength:g}"] if request.video else []
+        return ", ".join(
+            [*self._music(), *redrawn, units.count(request.steps, "step"), *guidance, *skipping, *chosen, *loras]
+        )
 
     def _music(self) -> list[str]:
         request, found = self.request, []
@@ -68,53 +72,37 @@ def lora_text(loras: Sequence[Lora]) -> str:
 def plan(request: Request, vram: float | None = None) -> Plan:
     """Raises a Refusal for anything that can be seen to be wrong before the model is loaded."""
     spec = resolve(request.model)
-    image_size = _upright_size(request.image) if request.image else None
-    reads_track = request.track and spec.takes("track")
-    seconds = _track_seconds(request.track, spec.audio.rate) if reads_track and spec.audio else None
-    settled = settle(request, image_size, spec, seconds)
-    used, notes = settled.request, list(settled.notes)
-    if image_size and used.width and used.height:
-        ratio = (image_size[0] / image_size[1]) / (used.width / used.height)
-        if (lost := 1 - min(ratio, 1 / ratio)) > 0.05:
-            sides = "left and right" if ratio > 1 else "top and bottom"
-            notes.append(f"The start image is cropped to fit: {lost:.0%} of it is cut from the {sides}.")
-    return Plan(spec, used, notes, vram)
+    settled = sources.settled(request, spec)
+    return Plan(spec, settled.request, settled.notes, vram)
 
 
-def submit(store: JobStore, planned: Plan, policy: Policy | None = None) -> Job:
-    request = with_inputs_kept(store.home, planned.request)
-    about = {"notes": planned.notes, "vram": planned.vram, "enhanced": planned.enhanced}
-    return store.submit("generate", {"request": asdict(request), **about}, policy)
+def submit(store: JobStore, planned: Plan, policy: Policy | None = None, **placing: Any) -> Job:
+    """`placing` is as `JobStore.submit` takes it."""
+    return store.submit("generate", stored_form(store.home, planned), policy, **placing)
+
+
+def edit(store: JobStore, job_id: int, planned: Plan, policy: Policy | None = None) -> Job:
+    request_of(store.home, store.get(job_id))
+    return store.edit(job_id, stored_form(store.home, planned), policy)
+
+
+def stored_form(home: Home, planned: Plan) -> dict[str, Any]:
+    request = with_inputs_kept(home, planned.request)
+    return {"request": asdict(request), "notes": planned.notes, "vram": planned.vram, "enhanced": planned.enhanced}
+
+
+def request_of(home: Home, job: Job) -> Request:
+    """A generate job's request, as `plan` takes it."""
+    if job.kind != "generate":
+        raise Refusal(f"Job {job.id} is not a generation, and has no settings to change.")
+    asked = job.request["request"]
+    return Request(**asked | {name: str(home.absolute(asked[name])) for name in PATH_FIELDS if asked.get(name)})
 
 
 def with_inputs_kept(home: Home, request: Request) -> Request:
-    image, track = (path and keep_input(home, Path(path)) for path in (request.image, request.track))
-    return replace(request, image=image, track=track)
-
-
-def open_inputs(home: Home, request: Request, spec: ModelSpec) -> dict[str, Any]:
-    """A stored request's start image and track, as arguments of `generate`."""
-    from wgpui.media.images import read_image
-    from wgpui.media.tracks import read_track
-
-    return {
-        "image": read_image(home.absolute(request.image)) if request.image else None,
-        "track": read_track(home.absolute(request.track), spec.audio.rate) if request.track and spec.audio else None,
-    }
-
-
-@lru_cache(maxsize=8)  # the page plans again at every keystroke; an upload's path never gets other content
-def _upright_size(path: str) -> tuple[int, int]:
-    from wgpui.media.images import read_image
-
-    return read_image(Path(path)).size
-
-
-@lru_cache(maxsize=8)
-def _track_seconds(path: str, rate: int) -> float:
-    from wgpui.media.tracks import read_track
-
-    return read_track(Path(path), rate).seconds
+    paths = {name: getattr(request, name) for name in PATH_FIELDS}
+    kept: dict[str, Any] = {name: keep_input(home, Path(path)) for name, path in paths.items() if path}
+    return replace(request, **kept)
 
 
 def keep_input(home: Home, source: Path) -> str:

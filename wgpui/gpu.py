@@ -9,11 +9,25 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from wgpui.home import Home
 
+NO_GPU = "none"
+
 
 def current_gpu() -> str:
     """The device that torch will call cuda:0, named as CUDA_VISIBLE_DEVICES names it."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    return "none" if first in ("", "-1") else re.sub(r"[^\w-]", "_", first)
+    return _name(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip())
+
+
+def visible_gpus() -> dict[str, str]:
+    """Each one's name, and the value of CUDA_VISIBLE_DEVICES that selects it alone. The current one comes first."""
+    import torch
+
+    count = max(torch.cuda.device_count(), 1)  # asks NVML, and starts no CUDA context
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+    return {_name(entry.strip()): entry.strip() for entry in listed}
+
+
+def _name(entry: str) -> str:
+    return NO_GPU if entry in ("", "-1") else re.sub(r"[^\w-]", "_", entry)
 
 
 @dataclass(frozen=True)

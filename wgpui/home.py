@@ -24,6 +24,10 @@ class Home:
         return self.root / "settings.json"
 
     @property
+    def presets(self) -> Path:
+        return self.root / "presets.json"
+
+    @property
     def inputs(self) -> Path:
         return self.root / "inputs"
 
@@ -31,6 +35,18 @@ class Home:
     def outputs(self) -> Path:
         """The only folder of the home that the web server hands out."""
         return self.root / "outputs"
+
+    @property
+    def previews(self) -> Path:
+        return self.outputs / "previews"
+
+    @property
+    def thumbnails(self) -> Path:
+        return self.outputs / "thumbnails"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
 
     @property
     def recordings(self) -> Path:

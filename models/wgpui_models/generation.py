@@ -1,21 +1,23 @@
 """Run a loaded model from a prompt to frames or sound, and check what comes out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from wgpui_models import sound
 from wgpui_models.errors import Refusal
 from wgpui_models.families import job_of
 from wgpui_models.loading import LoadedModel, Progress
+from wgpui_models.pictures import Pictures
 from wgpui_models.plan import Plan
 from wgpui_models.request import Request, settle
 from wgpui_models.sound import Sound
 from wgpui_models.spec import Audio
 from wgpui_models.stages import Run
+from wgpui_models.steps import Observer
 
 Save = Callable[[Iterator[np.ndarray], Sound | None], None]
 NO_FRAMES = np.empty((0, 0, 0, 3), np.uint8)
@@ -47,41 +49,44 @@ def generate(
     cancelled: Callable[[], bool] | None = None,
     track: Sound | None = None,
     save: Save | None = None,
+    observers: Sequence[Observer] = (),
+    last_image: Image.Image | None = None,
+    video: np.ndarray | None = None,
 ) -> Clip:
     """Make the video or the audio. `progress(stage, done, total)` is called as each stage starts and as it advances.
 
     The stages are text, image or track, denoise, upsample, refine, sound and decode, less those that the job does not
-    have. `track` is the sound to cover or repaint, at the model's rate.
+    have. `track` is the sound to cover or repaint, at the model's rate, and `video` the uint8 frames [T, H, W, 3] to
+    redraw, at its frame rate.
 
     `save(frames, sound)` takes a video's frames one by one, as they are decoded. Their iterator raises if the clip is
-    faulty, and after running out of memory `save` is called again.
+    faulty, and after running out of memory `save` is called again. `observers` are called after each denoising step.
     """
-    for label, name, opened in (("start image", request.image, image), ("track", request.track, track)):
-        if name and opened is None:
-            raise Refusal(f"The {label} {name} was named but not opened.")
-    settled = settle(request, image.size if image else None, loaded.spec, track.seconds if track else None)
+    if request.track and track is None:
+        raise Refusal(f"The track {request.track} was named but not opened.")
+    pictures = Pictures(image, last_image, video)
+    request = pictures.named_in(request)
+    settled = settle(request, pictures.size, loaded.spec, track.seconds if track else None, pictures.frames)
     adapted = loaded.adapt(settled.request)
-    run = Run(loaded, job_of(settled.request), progress, cancelled)
+    run = Run(loaded, job_of(settled.request), progress, cancelled, observers)
     if replace(settled.request, model=request.model) != request:  # else the caller settled it, and has these notes
         run.notes += settled.notes
     run.notes += adapted
-    loaded.fit(replace(settled.request, image="given" if image else None))
+    loaded.fit(replace(settled.request, image="given" if image and not request.continues else None))
     audio = loaded.spec.audio
-    frames, heard, latents = _audio(run, audio, track) if audio else _video(run, image, save)
+    frames, heard, latents = _audio(run, audio, track) if audio else _video(run, pictures, save)
     seconds = run.stage_seconds | ({"save": run.saving_seconds} if save and not audio else {})
     return Clip(
         frames, loaded.spec.fps, latents, seconds, run.peak_vram, run.notes, settled.request, heard, loaded.plan
     )
 
 
-def _video(run: Run, image: Image.Image | None, save: Save | None) -> tuple[np.ndarray, Sound | None, Tensor]:
+def _video(run: Run, pictures: Pictures, save: Save | None) -> tuple[np.ndarray, Sound | None, Tensor]:
     job, spec = run.job, run.loaded.spec
-    if image is None and spec.start_image == "required":  # a synthetic model, which is run for its timings
-        image = Image.radial_gradient("L")
-    if image is not None:
-        image = ImageOps.fit(image.convert("RGB"), (job.width, job.height), Image.Resampling.LANCZOS)
+    if pictures.first is None and spec.start_image == "required":  # a synthetic model, which is run for its timings
+        pictures = Pictures(Image.radial_gradient("L"))
     with run.running():
-        latents = run.denoise(image)
+        latents = run.denoise(pictures.fitted(job.width, job.height, job.frames))
         heard = (
             None if latents.sound is None else sound.finished(run.decode_sound(latents.sound), job.frames / spec.fps)
         )

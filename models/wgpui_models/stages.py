@@ -1,7 +1,7 @@
 """The stages of one job: their clock, memory, progress, cancelling and retries."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
@@ -15,7 +15,9 @@ from wgpui_models.loading import LoadedModel, Progress
 from wgpui_models.placement import held_to
 from wgpui_models.routing import splitting
 from wgpui_models.routing.binding import watch
+from wgpui_models.skipping import skipping_steps
 from wgpui_models.sound import Sound
+from wgpui_models.steps import Observer, Step
 
 T = TypeVar("T")
 BLACK_LEVEL = 3  # of 255
@@ -26,11 +28,16 @@ ENCODING_TITLES = {"text": "The text encoder", "image": "Encoding the start imag
 
 class Run:
     def __init__(
-        self, loaded: LoadedModel, job: Job, progress: Progress | None, cancelled: Callable[[], bool] | None
+        self,
+        loaded: LoadedModel,
+        job: Job,
+        progress: Progress | None,
+        cancelled: Callable[[], bool] | None,
+        observers: Sequence[Observer] = (),
     ) -> None:
         self.loaded, self.pipe, self.family = loaded, loaded.pipe, loaded.family
         self.prompts = loaded.prompts
-        self.job, self.progress, self.cancelled = job, progress, cancelled
+        self.job, self.progress, self.cancelled, self.observers = job, progress, cancelled, observers
         self.stage_seconds: dict[str, float] = {}
         self.peak_vram: dict[str, int] = {}
         self.notes: list[str] = []
@@ -86,8 +93,11 @@ class Run:
         # The step's one wait for the GPU, which also keeps the progress true.
         title = STEP_TITLES.get(self.stage or "", "Step")
         self.require_finite(f"{title} {step + 1} of {self.stage_total}", tensors["latents"])
-        self._advance(step + 1)
-        return {}
+        reached = made = Step(pipe, self.stage or "", step + 1, self.stage_total, tensors["latents"], self.note)
+        for observer in self.observers:
+            reached = observer(reached) or reached
+        self._advance(reached.done)
+        return {} if reached is made else {"latents": reached.latents}
 
     def _encode_text(self) -> dict[str, Tensor]:
         text = self.family.encode_text(self.pipe, self.job, self.loaded.device)
@@ -112,10 +122,11 @@ class Run:
             if self.stage in ENCODING_TITLES:
                 self.require_finite(ENCODING_TITLES[self.stage], *filter(torch.is_tensor, arguments.values()))
                 self._advance(1)
-                self.begin("denoise", job.steps)
+                self.begin("denoise", self.family.steps(self.pipe, job))
             self._check_cancelled()
 
         with ExitStack() as hooks, splitting.use(self.loaded.plan.split):
+            hooks.enter_context(skipping_steps(self.loaded.modules("denoiser").values(), job.step_skipping, self.note))
             for denoiser in self.loaded.modules("denoiser").values():
                 hooks.enter_context(denoiser.register_forward_pre_hook(before_denoiser, with_kwargs=True))
             if source is not None:

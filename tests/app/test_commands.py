@@ -129,7 +129,7 @@ def test_ctrl_c_cancels_the_job_and_leaves_no_file(home, store, tmp_path):
         (["generate", "--prompt", "red", "--precision", "half"], "unknown precision"),
         (["generate", "--prompt", "red", "--image", "absent.png"], "absent.png does not exist"),
         (["generate", "--prompt", "red", "--output", "absent/clip.mp4"], "absent does not exist"),
-        (["generate", "--prompt", "red", "--output", "clip.gif"], "must end in .mp4"),
+        (["generate", "--prompt", "red", "--output", "clip.avi"], "must end in .mp4"),
         (["generate", "--prompt", "red", "--output", "."], "is a folder"),
         (["generate", "--prompt", "red", "--output", "a" * 300 + ".mp4"], "too long"),
         (["models", "--download", "wan9"], "no model named"),

@@ -116,7 +116,7 @@ def test_a_damaged_database_is_named_and_left_as_it_is(tmp_path):
 
 def test_the_app_adopts_the_queue_of_another_gpu_only_if_that_has_no_worker(home, store, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4")
-    running, queued = store.submit("generate", {}), store.submit("generate", {})
+    running, queued = store.submit("tune", {}), store.submit("tune", {})
     store.claim("3")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with WorkerSlot(home, "3").lock():
@@ -124,8 +124,7 @@ def test_the_app_adopts_the_queue_of_another_gpu_only_if_that_has_no_worker(home
     assert store.claim("0") is None
     assert store.get(running.id).state is State.RUNNING
     adopt_orphans(store)
-    assert store.claim("0").id == queued.id
-    assert store.get(running.id).state is State.INTERRUPTED
+    assert [store.claim("0").id for _ in range(2)] == [running.id, queued.id]
 
 
 def test_time_left_forgets_the_slow_first_step():

@@ -9,7 +9,9 @@ import pytest
 from support.running_app import ROOT, environment, is_gone, wait_for
 from wgpui.cli.follow import follow
 from wgpui.gpu import WorkerSlot, current_gpu
-from wgpui.jobs import State
+from wgpui.jobs import State, recovery
+from wgpui.jobs.status_text import status_text
+from wgpui.worker import supervisor
 from wgpui.worker.status import read_status
 from wgpui.worker.supervisor import Supervisor
 from wgpui_models.errors import GenerationFailed
@@ -25,8 +27,8 @@ def importable_support(monkeypatch):
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
 
 
-def submit(store, how=None):
-    return store.submit("misbehave", {"how": how})
+def submit(store, how=None, **placing):
+    return store.submit("misbehave", {"how": how}, **placing)
 
 
 def ended(store, job):
@@ -42,11 +44,25 @@ def looping(store):
 
 def test_the_queue_outlives_every_kind_of_failure(home, store):
     jobs = [submit(store, how) for how in (None, "raise", "refuse", None, "abort", None, "poison", None)]
-    unknown, no_space = store.submit("teleport", {}), submit(store, "fill the disk")
+    unknown, no_space = store.submit("teleport", {}), submit(store, "fill the disk", attended=True)
     with Supervisor(store, worker_module=FAULTY):
         first, raised, refused, second, aborted, third, poisoned, fourth = (ended(store, job) for job in jobs)
         assert "teleport" in ended(store, unknown).error
         assert "disk is full" in ended(store, no_space).error
+
+        held, behind = submit(store, "fill the disk"), submit(store)
+        wait_for(lambda: store.get(held.id).restarts, "the job to be put back")
+        assert "ran out of disk space" in status_text(store, store.get(behind.id))
+        assert ended(store, submit(store, attended=True)).state is State.DONE
+        assert [job.id for job in store.active()] == [held.id, behind.id]
+        store.resume()
+        assert ended(store, held).state is ended(store, behind).state is State.DONE
+
+        stopped = looping(store)
+        store.pause(now=True)
+        wait_for(lambda: store.get(stopped.id).state is State.QUEUED, "the job to be put back")
+        store.resume()
+        assert ended(store, stopped).result["pid"] == fourth.result["pid"]
 
     assert {job.state for job in (raised, refused, aborted, poisoned)} == {State.FAILED}
     assert raised.error == "ZeroDivisionError: no frames"
@@ -76,9 +92,27 @@ def test_two_launches_share_one_worker_and_the_second_takes_over(home, store):
         assert ended(store, queued).result["pid"] != pid
     finally:
         second.__exit__()
-    assert store.get(interrupted.id).state is State.INTERRUPTED
-    assert "was closed" in store.get(interrupted.id).error
+    interrupted = store.get(interrupted.id)
+    assert (interrupted.state, interrupted.restarts, interrupted.kills) == (State.DONE, 1, 0)
     assert read_status(home) is None
+
+
+def test_each_gpu_has_a_worker_and_a_kill_costs_only_a_job_that_keeps_causing_it(store, monkeypatch):
+    monkeypatch.setattr(supervisor, "visible_gpus", lambda: {"7": "7", "8": "8"})
+    monkeypatch.setattr(recovery, "MAX_KILLS", 2)
+    with Supervisor(store, worker_module=FAULTY):
+        busy = looping(store)
+        other = ended(store, submit(store))
+        assert {store.get(busy.id).gpu, other.result["gpu"]} == {"7", "8"}
+
+        (worker,) = (
+            child
+            for child in psutil.Process().children()
+            if child.pid != other.result["pid"] and FAULTY in child.cmdline()
+        )
+        worker.kill()
+        assert (ended(store, busy).state, store.get(busy.id).restarts) == (State.DONE, 1)
+        assert "killed 2 times" in ended(store, submit(store, "use up the RAM")).error
 
 
 def test_a_worker_that_finds_the_gpu_taken_touches_nothing(home, store):
@@ -105,18 +139,18 @@ def test_the_worker_exits_when_its_parent_is_killed(home, store):
         finally:
             parent.kill()
     wait_for(lambda: is_gone(worker), "the orphaned worker to exit")
-    assert (store.get(job.id).state, store.get(queued.id).state) == (State.INTERRUPTED, State.QUEUED)
-    assert "killed" in store.get(job.id).error
+    assert [(one.id, one.state) for one in store.active()] == [(job.id, State.QUEUED), (queued.id, State.QUEUED)]
 
 
-def test_after_a_power_cut_a_commands_worker_marks_the_lost_job_and_runs_only_its_own(store):
+def test_after_a_power_cut_a_commands_worker_puts_back_the_lost_job_and_runs_only_its_own(store):
     lost, someone_elses, own = (submit(store) for _ in range(3))
     store.claim(current_gpu())
     with Supervisor(store, only=own.id, worker_module=FAULTY):
         assert ended(store, own).state is State.DONE
-    assert store.get(lost.id).state is State.INTERRUPTED
-    assert "lost power" in store.get(lost.id).error
-    assert store.get(someone_elses.id).state is State.QUEUED
+    assert [(job.id, job.state) for job in store.active()] == [
+        (lost.id, State.QUEUED),
+        (someone_elses.id, State.QUEUED),
+    ]
 
 
 def test_a_worker_that_cannot_start_fails_a_command_with_the_cause(store, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The real worker, with job kinds that misbehave on request."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -24,17 +25,23 @@ def misbehave(context):
             raise RuntimeError("the launch failed")
         case "raise":
             raise ZeroDivisionError("no frames\nand a second line")
-        case "fill the disk":
+        case "use up the RAM":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "fill the disk" if not context.job.restarts:
             Path("/dev/full").write_text("video")
         case "refuse":
             raise Refusal("That will not fit.")
-        case "loop":
+        case "loop" if not context.job.restarts:
             context.partial_result = {"pid": os.getpid()}
             for step in range(100_000):
                 context.progress("denoise", step, 100_000)
                 context.stop_if_cancelled()
                 time.sleep(0.01)
-    return {"pid": os.getpid(), "triton_cache": os.environ["TRITON_CACHE_DIR"]}
+    return {
+        "pid": os.getpid(),
+        "gpu": os.environ["CUDA_VISIBLE_DEVICES"],
+        "triton_cache": os.environ["TRITON_CACHE_DIR"],
+    }
 
 
 if __name__ == "__main__":

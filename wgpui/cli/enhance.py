@@ -9,6 +9,7 @@ from wgpui.cli.models import ensure_downloaded
 from wgpui.cli.terminal import say
 from wgpui.jobs import JobStore
 from wgpui.settings import Policy
+from wgpui.worker.supervisor import Supervisor
 from wgpui_models.enhancer.catalog import ENHANCERS
 from wgpui_models.errors import Refusal
 
@@ -31,13 +32,20 @@ def plan(arguments: argparse.Namespace, store: JobStore, clip: generation.Plan) 
 
 
 def enhanced(
-    store: JobStore, clip: generation.Plan, enhancements: list[enhancing.Enhancement], policy: Policy, agreed: bool
+    store: JobStore,
+    clip: generation.Plan,
+    enhancements: list[enhancing.Enhancement],
+    policy: Policy,
+    agreed: bool,
+    supervisor: Supervisor | None = None,
 ) -> generation.Plan:
     for planned in enhancements:
         field = planned.assignment.field
         ensure_downloaded(store, planned.enhancer, agreed)
         say("\n".join([f"{planned.enhancer.title} writes the {field}.", *planned.notes]))
-        job = follow(store, enhancing.submit(store, planned, policy, clip.vram))
+        job = follow(
+            store, enhancing.submit(store, planned, policy, clip.vram, supervisor and supervisor.batch), supervisor
+        )
         again = generation.plan(replace(clip.request, **{field: job.result["text"]}))
         notes = list(dict.fromkeys([*clip.notes, *again.notes]))
         clip = replace(

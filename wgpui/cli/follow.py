@@ -1,6 +1,7 @@
 """Sees a queued job through to its end, on the running app's worker if there is one, or else on one of its own."""
 
 import time
+from contextlib import nullcontext
 
 from wgpui.cli.terminal import StatusLine, printable, say
 from wgpui.gpu import WorkerSlot
@@ -13,11 +14,14 @@ POLL_SECONDS = 0.1
 DRAFT_LETTERS = 60
 
 
-def follow(store: JobStore, job: Job) -> Job:
-    """Shows progress and returns the finished job. Raises Cancelled after Ctrl-C, GenerationFailed if it failed."""
+def follow(store: JobStore, job: Job, running: Supervisor | None = None) -> Job:
+    """Shows progress and returns the finished job. Raises Cancelled after Ctrl-C, GenerationFailed if it failed.
+
+    A batch gives the supervisor that it keeps `running` from job to job.
+    """
     line = StatusLine()
     try:
-        with Supervisor(store, only=job.id) as supervisor:
+        with nullcontext(running) if running else Supervisor(store, only=job.id) as supervisor:
             try:
                 _watch(store, job.id, supervisor, line)
             except KeyboardInterrupt:

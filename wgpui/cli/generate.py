@@ -5,14 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from wgpui import any_model, generation, report
-from wgpui.cli import enhance, options
+from wgpui.cli import batch, enhance, options
 from wgpui.cli.follow import follow
 from wgpui.cli.models import ensure_downloaded
 from wgpui.cli.terminal import print_json, say, table
-from wgpui.files import copy_whole
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore
-from wgpui.media import AUDIO_SUFFIXES
+from wgpui.media import AUDIO_SUFFIXES, EXPORTS
 from wgpui.settings import Policy
 from wgpui_models.enhancer.catalog import Enhancer
 from wgpui_models.errors import GenerationFailed, Refusal
@@ -20,10 +19,13 @@ from wgpui_models.errors import GenerationFailed, Refusal
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_request_arguments(parser)
+    batch.add_arguments(parser)
     enhance.add_arguments(parser)
     options.add_policy_arguments(parser)
     parser.add_argument(
-        "--output", metavar="FILE", help="where to put a copy: .mp4 for a video; .wav, .flac or .mp3 for audio"
+        "--output",
+        metavar="FILE",
+        help="where to put a copy: .mp4, .webm, .gif or .zip (PNG frames) for a video; .wav, .flac or .mp3 for audio",
     )
     parser.add_argument("--yes", action="store_true", help="download the models, if need be, without asking")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
@@ -34,7 +36,9 @@ def run(arguments: argparse.Namespace) -> None:
     request = options.request_from(arguments, home)
     if isinstance(spec := any_model.resolve(request.model), Enhancer):
         raise Refusal(f"{spec.title} rewrites prompts, and makes no clips. Give it to --enhancer, with --enhance.")
-    suffixes = AUDIO_SUFFIXES if spec.audio else (".mp4",)
+    if batch.is_asked_for(arguments):
+        return batch.run(arguments, home, request)
+    suffixes = AUDIO_SUFFIXES if spec.audio else tuple(EXPORTS)
     output = None if arguments.output is None else options.writable_output(arguments.output, *suffixes)
     planned = generation.plan(request, options.vram_from(arguments, home))
     policy = options.policy_from(arguments, home)
@@ -43,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         ensure_downloaded(store, planned.spec, arguments.yes)
         planned = enhance.enhanced(store, planned, enhancements, policy, arguments.yes)
         _announce(planned, policy, output)
-        job = follow(store, generation.submit(store, planned, policy))
+        job = follow(store, generation.submit(store, planned, policy, attended=True))
 
     kept = home.absolute(job.result[planned.spec.medium])
     if output is not None:
@@ -61,7 +65,9 @@ def _export(kept: Path, output: Path, medium: str) -> None:
 
             convert(kept, output)
         else:
-            copy_whole(kept, output)
+            from wgpui.media.exporting import export
+
+            export(kept, output)
     except OSError as error:
         raise GenerationFailed(f"{output} cannot be written: {error.strerror}. The {medium} is at {kept}.") from error
 
@@ -74,6 +80,9 @@ def _announce(planned: generation.Plan, policy: Policy, output: Path | None) -> 
         ("Prompt", request.prompt),
         ("Lyrics", "lyrics" in planned.enhanced and " / ".join(filter(None, str(request.lyrics).splitlines()))),
         ("Start image", request.image),
+        ("Last image", request.last_image),
+        ("Continues", request.continues),
+        ("Video", request.video),
         ("Track", request.track),
         ("Length" if planned.spec.audio else "Size", planned.shape),
         ("Sampling", f"{planned.sampling}, seed {request.seed}"),

@@ -16,7 +16,7 @@ from wgpui_models.enhancer import catalog as enhancers
 from wgpui_models.errors import Refusal
 from wgpui_models.music import TASKS
 from wgpui_models.plan import checked_vram
-from wgpui_models.request import Request
+from wgpui_models.request import PATH_FIELDS, VIDEO_STRENGTH, Request
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,16 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--prompt", default="", help="what the video shows, or the style of the music")
     group.add_argument("--negative-prompt", metavar="TEXT", help="what it should not show")
     group.add_argument("--image", metavar="FILE", help="a start image, for a model that takes one")
+    group.add_argument("--last-image", metavar="FILE", help="the frame to end on")
+    group.add_argument(
+        "--continue", dest="continues", metavar="FILE", help="a clip to go on from; the result is both parts, joined"
+    )
+    group.add_argument("--video", metavar="FILE", help="a video to redraw")
+    group.add_argument(
+        "--video-strength",
+        type=float,
+        help=f"from 0 to 1: the share of noise mixed into the video; default: {VIDEO_STRENGTH}",
+    )
     group.add_argument("--width", type=int)
     group.add_argument("--height", type=int)
     group.add_argument("--frames", type=int)
@@ -34,6 +44,13 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--steps", type=int, help="denoising steps")
     group.add_argument("--guidance", type=float, help="how closely to follow the prompt; 1 turns guidance off")
     group.add_argument("--seed", type=int, help="default: a random one")
+    group.add_argument(
+        "--step-skipping",
+        type=float,
+        metavar="THRESHOLD",
+        help="reuse the last step's work where a step changes less than this, such as 0.05: sooner, but another "
+        "picture (default: off)",
+    )
     add_option_arguments(parser)
     add_file_arguments(parser)
     add_memory_arguments(parser)
@@ -113,8 +130,8 @@ def options_from(arguments: argparse.Namespace) -> dict[str, str]:
 
 
 def request_from(arguments: argparse.Namespace, home: Home) -> Request:
-    typed = {field.name: getattr(arguments, field.name) for field in fields(Request) if field.name != "options"}
-    paths = {name: typed[name] and str(typed_path(typed[name])) for name in ("image", "track")}
+    typed = {field.name: getattr(arguments, field.name) for field in fields(Request) if field.name in arguments}
+    paths = {name: typed[name] and str(typed_path(typed[name])) for name in PATH_FIELDS}
     typed |= paths | {"model": model_from(arguments, home), "lyrics": _lyrics_from(arguments)}
     return Request(**typed, options=options_from(arguments))
 
@@ -132,7 +149,7 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--kernels", metavar="FAMILY", help="for every op: auto, triton, native, stock, or another that `doctor` lists"
     )
-    group.add_argument("--precision", metavar="P", help="exact")
+    group.add_argument("--precision", metavar="P", help="exact, or fast: 8-bit arithmetic in the denoiser")
 
 
 def policy_from(arguments: argparse.Namespace, home: Home) -> Policy:

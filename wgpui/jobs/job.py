@@ -37,7 +37,7 @@ class State(StrEnum):
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
-    INTERRUPTED = "interrupted"  # stopped from outside: the app was closed or killed, or the power went
+    INTERRUPTED = "interrupted"  # only in jobs from before a stopped one went back into the queue
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Progress:
     compiling: str | None = None
     plan: str = ""  # how the job is fitted into the GPU's memory
     draft: str = ""  # what the enhancer has written so far
+    preview: str = ""  # the stored path of a picture of the clip so far
+    preview_number: int = 0  # changes with the picture
 
     def __str__(self) -> str:
         parts = [stage_title(self.stage), self.detail]
@@ -69,7 +71,7 @@ class Progress:
 class Job:
     id: int
     kind: str
-    gpu: str
+    gpu: str  # that it was queued for; once it has started, that it runs on
     state: State
     request: dict[str, Any]
     policy: Policy
@@ -81,6 +83,17 @@ class Job:
     created_at: float
     started_at: float | None
     finished_at: float | None
+    batch: str | None = None
+    attended: bool = False  # someone waits for it: a pause does not hold it, and a full disk fails it
+    pinned: bool = False  # no other GPU may take it
+    restarts: int = 0  # how often it was stopped and put back into the queue
+    kills: int = 0  # how often its worker was killed since it last saved a step
+
+    @property
+    def subject(self) -> str:
+        asked = self.request.get("request") or {}
+        names = asked.get("prompt"), self.request.get("title"), asked.get("model"), self.request.get("model")
+        return next((str(name) for name in names if name), "")
 
     @property
     def active(self) -> bool:

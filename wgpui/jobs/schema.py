@@ -29,6 +29,42 @@ MIGRATIONS: Sequence[Sequence[str]] = [
         "CREATE INDEX jobs_by_state ON jobs (state, id)",
         "CREATE INDEX jobs_by_kind ON jobs (kind, id)",
     ],
+    [
+        "ALTER TABLE jobs ADD COLUMN position INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD COLUMN batch TEXT",
+        "ALTER TABLE jobs ADD COLUMN key TEXT",
+        "ALTER TABLE jobs ADD COLUMN attended INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD COLUMN restarts INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD COLUMN kills INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD COLUMN stop_requested INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD COLUMN dismissed INTEGER NOT NULL DEFAULT 0",
+        "UPDATE jobs SET position = id, attended = kind != 'generate', pinned = kind != 'generate'",
+        "CREATE INDEX jobs_by_ending ON jobs (finished_at)",
+        "CREATE INDEX jobs_by_key ON jobs (key) WHERE key IS NOT NULL",
+        "CREATE TABLE pause (reason TEXT NOT NULL, until_free INTEGER)",
+        """
+        CREATE TABLE library (
+            job INTEGER PRIMARY KEY,
+            kind TEXT NOT NULL,
+            made_at REAL NOT NULL,
+            medium TEXT,
+            file TEXT,
+            prompt TEXT,
+            model TEXT,
+            seed INTEGER,
+            width INTEGER,
+            height INTEGER,
+            frames INTEGER,
+            seconds REAL,
+            batch TEXT,
+            favourite INTEGER NOT NULL DEFAULT 0,
+            deleted INTEGER NOT NULL DEFAULT 0,
+            words TEXT
+        )
+        """,
+        "CREATE INDEX library_by_time ON library (deleted, made_at, job, medium, favourite)",
+    ],
 ]
 
 

@@ -2,24 +2,34 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wgpui import fitting
 from wgpui.jobs import Job, JobStore, Progress
+from wgpui.jobs.database import DiskFull
 from wgpui.recordings import save_recording
 from wgpui.worker.model_cache import ModelCache
+from wgpui.worker.status import roomier_gpu
 from wgpui_models.catalog import resolve
-from wgpui_models.errors import Cancelled
+from wgpui_models.errors import Cancelled, Refusal
 from wgpui_models.plan import Plan
 from wgpui_models.request import Request
 
 if TYPE_CHECKING:
     from wgpui_models.enhancer.loading import LoadedEnhancer
     from wgpui_models.loading import LoadedModel
+    from wgpui_models.steps import Observer
 
 REPORT_SECONDS = 0.1
+
+
+class NeedsAnotherGpu(Exception):
+    def __init__(self, gpu: str) -> None:
+        self.gpu = gpu
 
 
 class StageClock:
@@ -58,8 +68,19 @@ class JobContext:
 
             card = planner.this_card(vram, held=torch.cuda.memory_allocated())  # the last model will have gone
             assert card
-            self.planned(planner.preview(resolve(request.model), request, card))
+            with self.or_on_a_larger_gpu():
+                self.planned(planner.preview(resolve(request.model), request, card))
         return self.models.get(request.model, self._loading, vram)
+
+    @contextmanager
+    def or_on_a_larger_gpu(self) -> Iterator[None]:
+        """A job that is refused meanwhile gets one more try, on the GPU with the most VRAM."""
+        try:
+            yield
+        except Refusal:
+            if not self.job.pinned and (gpu := roomier_gpu(self.home, self.job.gpu)):
+                raise NeedsAnotherGpu(gpu) from None
+            raise
 
     def planned(self, plan: Plan) -> None:
         if (text := fitting.describe(plan)) not in ("", self._progress.plan):
@@ -75,11 +96,12 @@ class JobContext:
 
     def progress(self, stage: str, done: int = 0, total: int = 0, detail: str = "", draft: str = "") -> None:
         last, now = self._progress, time.monotonic()
-        if stage != last.stage or done < last.done:
+        resumed = stage == "denoise" and done > last.done + 1
+        if stage != last.stage or done < last.done or resumed:
             self._clock = StageClock()
         left = self._clock.seconds_left(now, done, total)
         ends_at = None if left is None else time.time() + left
-        self._progress = Progress(stage, done, total, detail, ends_at, last.compiling, last.plan, draft)
+        self._progress = replace(last, stage=stage, done=done, total=total, detail=detail, ends_at=ends_at, draft=draft)
         news = (stage, total, detail) != (last.stage, last.total, last.detail) or (done == total and not draft)
         if news or now - self._reported_at >= REPORT_SECONDS:
             self._report()
@@ -89,8 +111,19 @@ class JobContext:
         self._progress = replace(self._progress, compiling=kernel)
         self._report()
 
+    def observers(self, loaded: "LoadedModel", request: Request) -> list["Observer"]:
+        """For `generate`: they show the preview, and save and restore a Wan job's step."""
+        from wgpui.worker.observers import observers
+
+        return observers(self, loaded, request)
+
+    def previewed(self, path: Path) -> None:
+        number = time.time_ns() // 1_000_000  # not a count, which would start again when a job is resumed
+        self._progress = replace(self._progress, preview=self.home.relative(path), preview_number=number)
+        self._report()
+
     def cancelled(self) -> bool:
-        return self.store.cancel_requested(self.job.id)
+        return self.store.must_stop(self.job.id)
 
     def stop_if_cancelled(self) -> None:
         if self.cancelled():
@@ -105,5 +138,6 @@ class JobContext:
         return save_recording(self.home, f"{self.job.stem}-{label}" if label else self.job.stem, recording)
 
     def _report(self) -> None:
-        self.store.report(self.job.id, self._progress)
+        with suppress(DiskFull):  # there may be room again by the time that there is a result
+            self.store.report(self.job.id, self._progress)
         self._reported_at = time.monotonic()

@@ -2,24 +2,20 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import wgpui_kernels as kernels
-from wgpui import __version__
-from wgpui.generation import Plan, open_inputs
+from wgpui import clip_settings
+from wgpui.generation import Plan
 from wgpui.media.audio import waveform, write_audio
-from wgpui.media.video import write_video
+from wgpui.sources import open_inputs, save_video
 from wgpui.worker.context import JobContext
 from wgpui.worker.status import WorkerStatus
-from wgpui_models.catalog import ModelSpec, resolve, without_folders
+from wgpui_models.catalog import resolve
 from wgpui_models.request import Request
 from wgpui_models.sound import Sound
-from wgpui_models.spec import SONG_FIELDS, TRACK_FIELDS, VIDEO_FIELDS
 
 
 def run(context: JobContext) -> dict[str, Any]:
@@ -29,19 +25,23 @@ def run(context: JobContext) -> dict[str, Any]:
 
     started, was_loaded = time.perf_counter(), context.models.holds(request.model)
     loaded = context.model(request)
+    observers = context.observers(loaded, request)
     load_seconds = time.perf_counter() - started
 
     from wgpui_models.generation import generate  # after the load, whose progress line covers importing diffusers
 
     status = WorkerStatus.probe()
-    settings, path = _clip_settings(context, loaded.spec, request, status), context.output(".mp4")
+    settings, path = clip_settings.describe(job, loaded.spec, request, status.device), context.output(".mp4")
+
+    written: dict[str, Any] = {}
 
     def save(frames: Iterator[np.ndarray], sound: Sound | None) -> None:
         def then_saving() -> Iterator[np.ndarray]:
             yield from frames
             context.progress("save")
 
-        write_video(path, then_saving(), loaded.spec.fps, settings, sound=sound)
+        fps, stop = loaded.spec.fps, context.stop_if_cancelled
+        written.update(save_video(home, request, path, then_saving(), sound, fps, settings, stop))
 
     with kernels.record(on_compile=context.compiling) as log:
 
@@ -50,7 +50,9 @@ def run(context: JobContext) -> dict[str, Any]:
             context.planned(loaded.plan)
             context.progress(stage, done, total)
 
-        clip = generate(loaded, request, progress=progress, cancelled=context.cancelled, save=save, **inputs)
+        clip = generate(
+            loaded, request, progress=progress, cancelled=context.cancelled, save=save, observers=observers, **inputs
+        )
 
     def saving(done: int, total: int) -> None:
         context.stop_if_cancelled()
@@ -70,6 +72,7 @@ def run(context: JobContext) -> dict[str, Any]:
         "model_title": loaded.spec.title,
         "model_was_loaded": was_loaded,
         "sound": clip.sound and {"channels": len(clip.sound.samples), "rate": clip.sound.rate},
+        **written,
         "sampling": Plan(loaded.spec, clip.request, []).sampling,
         "stage_seconds": {"load": load_seconds, **clip.stage_seconds},
         "peak_vram": clip.peak_vram,
@@ -83,20 +86,4 @@ def run(context: JobContext) -> dict[str, Any]:
         "vram_budget": loaded.plan.budget,
         "notes": [*job.request["notes"], *clip.notes],
         "kernel_notice": None if log.interpreted else status.notice(job.policy.family),
-    }
-
-
-def _clip_settings(context: JobContext, spec: ModelSpec, request: Request, status: WorkerStatus) -> dict[str, Any]:
-    unused = VIDEO_FIELDS | {"image"} if spec.audio else SONG_FIELDS | TRACK_FIELDS | {"seconds"}
-    settings = {name: value for name, value in asdict(request).items() if name not in unused}
-    # A file is passed around, and a full path would tell its maker's user name.
-    settings["model"] = without_folders(request.model)
-    settings["loras"] = [{**lora, "path": Path(lora["path"]).name} for lora in request.loras]
-    return {
-        **settings,
-        **({"enhanced": enhanced} if (enhanced := context.job.request.get("enhanced")) else {}),
-        **({} if spec.audio else {"fps": spec.fps}),
-        "kernels": asdict(context.job.policy),
-        "device": status.device,
-        "versions": {"wgpui": __version__, **{name: version(name) for name in ("diffusers", "transformers")}},
     }

@@ -54,6 +54,15 @@ class ModelCache:
         if loaded is not None:
             loaded.release()
 
+    def vacate(self) -> None:
+        """Takes the models off the GPU. The generator waits in system memory if there is room."""
+        self._release_enhancer()
+        try:
+            if self._loaded is not None:
+                self._loaded.vacate()
+        except Refusal:
+            self.release()
+
     def _release_enhancer(self) -> None:
         enhancer, self._enhancer = self._enhancer, None
         if enhancer is not None:
@@ -64,11 +73,8 @@ class ModelCache:
         from wgpui_models.enhancer.loading import vram_needed, vram_spare
 
         needed, spare = vram_needed(spec), vram_spare(vram)
-        if spare is not None and spare < needed and self._loaded is not None:
-            try:
-                self._loaded.vacate()
-            except Refusal:  # system memory has no room for it
-                self.release()
+        if spare is not None and spare < needed:
+            self.vacate()
             spare = vram_spare(vram)
         if spare is not None and spare < needed:
             raise Refusal(

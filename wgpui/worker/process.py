@@ -13,12 +13,13 @@ from filelock import Timeout
 
 from wgpui.gpu import WorkerSlot, current_gpu
 from wgpui.home import Home
-from wgpui.jobs import JobStore, State
-from wgpui.jobs.recovery import FOUND_RUNNING, end_running_jobs
+from wgpui.jobs import JobStore
+from wgpui.jobs.database import DiskFull
+from wgpui.jobs.recovery import put_back_running
 from wgpui.worker import runner
 from wgpui.worker.kinds import IMPORT_WHEN_IDLE
 from wgpui.worker.model_cache import ModelCache
-from wgpui.worker.status import publish_status
+from wgpui.worker.status import WorkerStatus, publish_status
 
 POLL_SECONDS = 0.1
 
@@ -35,6 +36,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="wgpui's worker. The app and the commands start it themselves.")
     parser.add_argument("--parent", type=int, required=True, help="exit when this process is gone")
     parser.add_argument("--only", type=int, help="run this one job, then exit")
+    parser.add_argument("--batch", dest="only", help="run only the jobs of this batch")
     arguments = parser.parse_args()
     parent = psutil.Process(arguments.parent)
 
@@ -50,28 +52,36 @@ def main() -> int:
         prepare_allocator()
         slot.status.unlink(missing_ok=True)
         with JobStore(slot.home) as store:
-            end_running_jobs(store, slot.gpu, State.INTERRUPTED, FOUND_RUNNING)
             threading.Thread(target=_exit_with, args=(parent, store, slot.gpu), daemon=True).start()
+            runner.patiently(lambda: put_back_running(store, slot.gpu, killed=True))
             return _run_jobs(store, slot, arguments.only)
     finally:
         lock.release()
 
 
-def _run_jobs(store: JobStore, slot: WorkerSlot, only: int | None) -> Exit:
-    models, to_import, status = ModelCache(), list(IMPORT_WHEN_IDLE), publish_status(slot)
+def _run_jobs(store: JobStore, slot: WorkerSlot, only: int | str | None) -> Exit:
+    models, to_import, status = ModelCache(), list(IMPORT_WHEN_IDLE), _published(slot, None)
     while True:
-        job = store.claim(slot.gpu, only)
+        job = None
+        with suppress(DiskFull):
+            job = store.claim(slot.gpu, only)
         if job is not None and not runner.run_job(store, job, models):
             return Exit.CONTEXT_POISONED
-        if only is not None:
+        if isinstance(only, int):
             return Exit.FINISHED
         if job is None and to_import:
             with suppress(Exception):  # the first job that needs the module fails with the cause
                 importlib.import_module(to_import.pop())
         elif job is None:
-            with suppress(OSError):  # a full disk, or on Windows a reader; the next round tries again
-                status = publish_status(slot, status)
+            status = _published(slot, status)
             time.sleep(POLL_SECONDS)
+
+
+def _published(slot: WorkerSlot, last: WorkerStatus | None) -> WorkerStatus | None:
+    try:
+        return publish_status(slot, last)
+    except OSError:  # a full disk, or on Windows a reader; the next round tries again
+        return last
 
 
 def _exit_with(parent: psutil.Process, store: JobStore, gpu: str) -> None:
@@ -80,8 +90,9 @@ def _exit_with(parent: psutil.Process, store: JobStore, gpu: str) -> None:
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     try:
-        end_running_jobs(store, gpu, State.INTERRUPTED, "wgpui was killed while this job ran")
+        store.database.lock.acquire()  # for good: the job's thread must neither end it nor take the next
         kill_descendants(os.getpid())
+        put_back_running(store, gpu, killed=False)
     finally:
         os._exit(1)
 

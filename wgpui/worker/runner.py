@@ -3,45 +3,101 @@
 import errno
 import gc
 import pkgutil
+import time
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 
+from wgpui import thumbnails
 from wgpui.jobs import Job, JobStore, State
-from wgpui.worker.context import JobContext
+from wgpui.jobs.database import DiskFull
+from wgpui.jobs.recovery import preview_path, remove_leftovers, remove_old_checkpoints
+from wgpui.worker.context import JobContext, NeedsAnotherGpu
 from wgpui.worker.kinds import JOB_KINDS
 from wgpui.worker.model_cache import ModelCache
 from wgpui_models.errors import Cancelled, GenerationFailed, Refusal
+
+RETRY_SECONDS = 0.5
 
 
 def run_job(store: JobStore, job: Job, models: ModelCache) -> bool:
     """Returns whether this process can take another job."""
     import torch
 
+    with suppress(OSError):  # the log is on the same disk, which may be full
+        print(f"Job {job.id}: {job.kind}", flush=True)
+    succeeded, fault = _run(JobContext(store, job, models))
+    with suppress(OSError):
+        preview_path(store.home, job).unlink(missing_ok=True)
+        remove_old_checkpoints(store)
+    if not (succeeded or fault):
+        gc.collect()  # the traceback held the job's tensors
+        torch.cuda.empty_cache()
+    return not fault
+
+
+def _run(context: JobContext) -> tuple[bool, str | None]:
+    """Whether the job is done, and the GPU's lasting error, if it has one."""
     import wgpui_kernels as kernels
 
-    print(f"Job {job.id}: {job.kind}", flush=True)
-    context = JobContext(store, job, models)
+    store, job = context.store, context.job
     try:
         if job.kind not in JOB_KINDS:
             raise Refusal(f"This version of wgpui cannot run a job of kind {job.kind!r}. Update wgpui.")
+        if job.restarts:
+            remove_leftovers(store.home, job)
         run = pkgutil.resolve_name(JOB_KINDS[job.kind])
         with kernels.use(**asdict(job.policy.checked())):
             result = run(context)
-        store.finish(job.id, State.DONE, result)
-        return True
+        if not job.attended and "video" in result:  # now, so that the library opens at once in the morning
+            thumbnails.make(
+                store.home.absolute(result["video"]), thumbnails.path_for(store.home, result["video"]), None
+            )
+        patiently(lambda: store.finish(job.id, State.DONE, result))
+        return True, None
     except Cancelled:
-        store.finish(job.id, State.CANCELLED, context.partial_result)
+        if store.must_stop(job.id) and not store.cancel_requested(job.id):
+            patiently(lambda: store.put_back(job.id))
+        else:
+            patiently(lambda: store.finish(job.id, State.CANCELLED, context.partial_result))
+    except NeedsAnotherGpu as needed:
+        gpu = needed.gpu
+        patiently(lambda: store.put_back(job.id, for_gpu=gpu))
     except Exception as error:
         cause, detail = _cause_of(error), traceback.format_exc()
         if fault := gpu_fault():
             cause = f"The GPU reported an error that lasts until the worker restarts ({fault}). {cause}"
-        store.finish(job.id, State.FAILED, context.partial_result, cause, detail)
-        if fault:
-            return False
-    # The traceback held the job's tensors until here.
-    gc.collect()
-    torch.cuda.empty_cache()
-    return True
+        elif not job.attended and _lacks_space(error):
+            _wait_for_space(store, job)
+            return False, None
+        patiently(lambda: store.finish(job.id, State.FAILED, context.partial_result, cause, detail))
+        return False, fault
+    return False, None
+
+
+def _wait_for_space(store: JobStore, job: Job) -> None:
+    free = store.free_bytes()
+    patiently(lambda: store.pause_for_space(free))
+    patiently(lambda: store.put_back(job.id))
+
+
+def patiently(write: Callable[[], object]) -> None:
+    """A job's ending waits for room on the disk. If it were lost, the job would be done twice."""
+    while True:
+        try:
+            write()
+            return
+        except DiskFull:
+            time.sleep(RETRY_SECONDS)
+
+
+def _lacks_space(error: BaseException | None) -> bool:
+    """Libraries wrap the system's error in their own."""
+    if error is None:
+        return False
+    full = isinstance(error, DiskFull) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    return full or _lacks_space(error.__cause__ or error.__context__)
 
 
 def gpu_fault() -> str | None:
@@ -63,8 +119,8 @@ def _cause_of(error: Exception) -> str:
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
         return "The GPU ran out of memory. Close other programs that use it, or choose a smaller size or fewer frames."
-    if getattr(error, "errno", None) == errno.ENOSPC:
-        return "The disk is full. Free some space, or point WGPUI_HOME at a larger disk."
+    if _lacks_space(error):
+        return str(DiskFull())
     return f"{type(error).__name__}: {_first_line(error)}"
 
 

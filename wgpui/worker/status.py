@@ -58,10 +58,18 @@ def publish_status(slot: WorkerSlot, last: WorkerStatus | None = None) -> Worker
     return status
 
 
-def read_status(home: Home) -> WorkerStatus | None:
+def read_status(home: Home, gpu: str | None = None) -> WorkerStatus | None:
     """None until a worker is up. A file with no worker behind it may have come from another machine."""
-    slot = WorkerSlot(home, current_gpu())
+    slot = WorkerSlot(home, gpu or current_gpu())
     try:
         return WorkerStatus(**WORKER_STATUS.read(slot.status)) if slot.occupied() else None
     except FileNotFoundError:
         return None
+
+
+def roomier_gpu(home: Home, gpu: str) -> str | None:
+    """The GPU whose worker has the most VRAM, if that is clearly more than this one's."""
+    names = (path.stem.removeprefix("gpu-") for path in home.workers.glob("gpu-*.lock"))
+    vram = {name: status.vram_bytes or 0 for name in names if (status := read_status(home, name))}
+    best = max(vram, key=vram.__getitem__, default=gpu)
+    return best if vram.get(best, 0) > vram.get(gpu, 0) + VRAM_STEP else None

@@ -1,4 +1,4 @@
-"""Keeps one worker alive for this process's GPU, unless another process already does."""
+"""Keeps one worker alive for each of this process's GPUs, unless another process already does."""
 
 import os
 import signal
@@ -7,51 +7,83 @@ import subprocess
 import sys
 import sysconfig
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
 from filelock import Timeout
 
-from wgpui.gpu import WorkerSlot, current_gpu
-from wgpui.jobs import JobStore, State
-from wgpui.jobs.recovery import end_running_jobs
+from wgpui.gpu import WorkerSlot, visible_gpus
+from wgpui.jobs import JobStore
+from wgpui.jobs.database import DiskFull
+from wgpui.jobs.recovery import MAX_KILLS, fail_running, put_back_running, rescue
 from wgpui.worker.process import POLL_SECONDS, Exit, kill_descendants
 
 MAX_LOG_BYTES = 5_000_000
 LOG_TAIL_BYTES = 4_000
 MAX_RESTART_DELAY_SECONDS = 60
+RESCUE_SECONDS = 5
+STORAGE_ERRORS = OSError, sqlite3.Error, DiskFull
+# Task Manager's exit code; or SIGHUP, SIGINT, SIGKILL and SIGTERM. Any other ending is the running job's doing.
+KILLED_FROM_OUTSIDE = (1,) if sys.platform == "win32" else (-1, -2, -9, -15)
 
 
 class Supervisor:
-    """A context manager. With `only`, its worker runs that one job and leaves the rest of the queue alone."""
+    """A context manager. With `only`, a job's id or a batch's name, one worker runs that and nothing else."""
 
-    def __init__(self, store: JobStore, only: int | None = None, worker_module: str = "wgpui.worker") -> None:
-        self.trouble: str | None = None  # why there is no worker, if starting one has failed
-        self._store = store
-        self._slot = WorkerSlot(store.home, current_gpu())
-        self._only = only
-        self._worker_module = worker_module
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._supervise, name="wgpui supervisor", daemon=True)
+    def __init__(self, store: JobStore, only: int | str | None = None, worker_module: str = "wgpui.worker") -> None:
+        gpus = list(visible_gpus().items())[: None if only is None else 1]
+        self.batch = only if isinstance(only, str) else None
+        self._store, self._stopping = store, threading.Event()
+        self._keepers = [_Keeper(store, gpu, entry, only, worker_module, self._stopping) for gpu, entry in gpus]
+        duties = [keeper.keep for keeper in self._keepers] + ([self._rescue_others] if only is None else [])
+        self._threads = [threading.Thread(target=duty, name="wgpui supervisor", daemon=True) for duty in duties]
+
+    @property
+    def trouble(self) -> str | None:
+        """Why a GPU has no worker, if starting one has failed."""
+        return next((keeper.trouble for keeper in self._keepers if keeper.trouble), None)
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        for thread in self._threads:
+            thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
 
-    def _supervise(self) -> None:
+    def _rescue_others(self) -> None:
+        """A launch on another GPU may be killed together with its worker."""
+        while not self._stopping.wait(RESCUE_SECONDS):
+            with suppress(*STORAGE_ERRORS):
+                rescue(self._store, sparing=[keeper.gpu for keeper in self._keepers])
+
+
+class _Keeper:
+    """Of one GPU's worker."""
+
+    def __init__(
+        self, store: JobStore, gpu: str, entry: str, only: int | str | None, module: str, stopping: threading.Event
+    ) -> None:
+        self.gpu = gpu
+        self.trouble: str | None = None
+        self._early_kills = 0
+        self._store, self._slot, self._entry = store, WorkerSlot(store.home, gpu), entry
+        self._only, self._worker_module, self._stopping = only, module, stopping
+
+    def keep(self) -> None:
         delay = POLL_SECONDS
         while True:
             try:
-                if self._only is not None and not self._store.get(self._only).active:
+                if isinstance(self._only, int) and not self._store.get(self._only).active:
                     return
                 if not self._slot.occupied():
                     self._run_worker()
-            except (OSError, sqlite3.Error) as error:  # a full disk, most likely
+            except STORAGE_ERRORS as error:
                 self.trouble = f"The worker cannot start: {error}"
             delay = min(max(2 * delay, 1), MAX_RESTART_DELAY_SECONDS) if self.trouble else POLL_SECONDS
             if self._stopping.wait(delay):
@@ -67,27 +99,35 @@ class Supervisor:
             kill_descendants(process.pid)
             process.kill()
             process.wait()
-            self._end_its_job(State.INTERRUPTED, "wgpui was closed while this job ran")
+            self._for_its_job(lambda: put_back_running(self._store, self.gpu, killed=False))
+        elif process.returncode in KILLED_FROM_OUTSIDE:
+            had_job = self._for_its_job(lambda: put_back_running(self._store, self.gpu, killed=True))
+            self._early_kills = 0 if had_job or self._slot.status.exists() else self._early_kills + 1
+            if self._early_kills >= MAX_KILLS:
+                self.trouble = (
+                    f"The worker is killed whenever it starts, perhaps for lack of RAM; see {self._slot.log}."
+                )
         elif process.returncode not in list(Exit):
             cause, log_tail = f"The worker {describe_exit(process.returncode)}", self._log_tail(log_start)
             last_words = log_tail.rpartition("\n")[2]
-            if last_words and not last_words.startswith("Job ") and process.returncode != -9:
+            if last_words and not last_words.startswith("Job "):
                 cause += f"; its last words were: {last_words[:300]}"
-            if not self._end_its_job(State.FAILED, cause, log_tail) and not self._slot.status.exists():
+            had_job = self._for_its_job(lambda: fail_running(self._store, self.gpu, cause, log_tail))
+            if not had_job and not self._slot.status.exists():
                 self.trouble = f"{cause}. It never became ready; see {self._slot.log}."
 
-    def _end_its_job(self, state: State, cause: str, detail: str | None = None) -> bool:
+    def _for_its_job(self, settle: Callable[[], bool]) -> bool:
         try:
             # Under the lock, a running job can only be the dead worker's, not that of another launch's worker.
             with self._slot.lock().acquire(timeout=0.5):
-                return end_running_jobs(self._store, self._slot.gpu, state, cause, detail)
+                return settle()
         except Timeout:
             return False
 
     def _spawn(self) -> tuple["subprocess.Popen[bytes]", int]:
         command = [sys.executable, "-P", "-m", self._worker_module, "--parent", str(os.getpid())]
         if self._only is not None:
-            command += ["--only", str(self._only)]
+            command += [f"--{'only' if isinstance(self._only, int) else 'batch'}={self._only}"]
         if self._slot.log.exists() and self._slot.log.stat().st_size > MAX_LOG_BYTES:
             self._slot.log.replace(self._slot.log.with_suffix(".old.log"))
         with self._slot.log.open("ab") as log:
@@ -115,6 +155,7 @@ class Supervisor:
         return {
             "TRITON_CACHE_DIR": str(self._store.home.triton_cache),
             **os.environ,
+            "CUDA_VISIBLE_DEVICES": self._entry,
             "WGPUI_HOME": str(self._store.home.root),
             "PYTHONPATH": os.pathsep.join(folder for folder in search_path if folder not in ("", installed)),
             "PYTHONUNBUFFERED": "1",
@@ -128,8 +169,6 @@ class Supervisor:
 
 
 def describe_exit(code: int) -> str:
-    if code == -9:
-        return "was killed, perhaps by the system for lack of RAM"
     if -code in list(signal.Signals):
         return f"crashed with {signal.Signals(-code).name}"
     return f"stopped with exit code {code}"

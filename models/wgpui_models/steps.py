@@ -1,0 +1,48 @@
+"""Work done between denoising steps, and the share of the time that it may take."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    pipe: Any
+    stage: str
+    done: int
+    total: int
+    latents: Tensor  # as the pipeline's loop holds them
+    note: Callable[[str], None]
+
+
+# Called after each step. If it returns another, the run goes on from that one.
+Observer = Callable[[Step], Step | None]
+
+
+class Allowance:
+    """Holds a repeated chore to `share` of the time since this was made, and to once in `gap` seconds."""
+
+    def __init__(self, share: float, gap: float, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.share, self.gap, self.clock = share, gap, clock
+        self.spent = 0.0
+        self._started = self._last = clock()
+        self._cost: float | None = None
+
+    def due(self, guess: float) -> bool:
+        """`guess` is the chore's cost in seconds until it has been measured."""
+        now, cost = self.clock(), guess if self._cost is None else self._cost
+        return now - self._last >= self.gap and self.spent + cost <= self.share * (now - self._started)
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        started = self.clock()
+        try:
+            yield
+        finally:
+            self._last = self.clock()
+            self._cost = self._last - started
+            self.spent += self._cost

@@ -1,0 +1,202 @@
+"""The part of `generate` that makes many clips: over a prompt file, or over seeds."""
+
+import argparse
+import hashlib
+import json
+import re
+import secrets
+import tempfile
+import textwrap
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from wgpui import batches, generation, prompt_files, report, units
+from wgpui.cli import enhance, options, processes
+from wgpui.cli.follow import follow
+from wgpui.cli.models import ensure_downloaded
+from wgpui.cli.terminal import print_json, printable, say
+from wgpui.files import copy_whole
+from wgpui.home import Home
+from wgpui.jobs import Job, JobStore, State
+from wgpui.jobs.database import DiskFull
+from wgpui.jobs.recovery import rescue
+from wgpui.jobs.store import MIN_FREE_BYTES
+from wgpui.media import AUDIO_SUFFIXES, EXPORTS
+from wgpui.settings import Policy
+from wgpui.worker.supervisor import Supervisor
+from wgpui_models.errors import GenerationFailed, Refusal
+from wgpui_models.request import Request
+
+KEY_LETTERS = 12
+MAX_CLIPS = 100_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("batches", "With one of these, --output names a folder.")
+    group.add_argument("--prompts", metavar="FILE", help="one prompt a line, CSV or JSON; a rerun skips what is done")
+    group.add_argument("--seeds", metavar="LIST", help="a clip for each, such as 1,2,5-8")
+    group.add_argument("--count", type=int, metavar="N", help="so many seeds: from --seed on, or else random ones")
+
+
+def is_asked_for(arguments: argparse.Namespace) -> bool:
+    return (arguments.prompts, arguments.seeds, arguments.count) != (None, None, None)
+
+
+@dataclass(frozen=True)
+class Entry:
+    number: int
+    key: str  # the same in every run, wherever the row has moved in its file
+    plan: generation.Plan
+
+
+@dataclass(frozen=True)
+class Outcome:
+    number: int
+    prompt: str
+    state: str  # done, skipped or failed
+    file: str | None = None
+    seed: int | None = None
+    job: int | None = None
+    error: str | None = None
+
+
+def run(arguments: argparse.Namespace, home: Home, request: Request) -> None:
+    entries, policy = (
+        _entries(arguments, request, options.vram_from(arguments, home)),
+        options.policy_from(arguments, home),
+    )
+    folder = None if arguments.output is None else _output_folder(arguments.output)
+    with processes.joined(home) as group, JobStore(group.home) as store:
+        batch = _Batch(arguments, store, policy, folder)
+        finished = dict(group.gather(list(batch.finished(entries).items())))
+        waiting = [entry for entry in entries if entry.key not in finished]
+        own = waiting[group.rank :: group.count]
+        if group.rank == 0:
+            say(f"{units.count(len(entries), 'clip')}, of which {len(finished):,} finished earlier. Kernels: {policy}.")
+            for note in dict.fromkeys(note for entry in waiting for note in entry.plan.notes):
+                say(f"Note: {printable(note)}")
+        batch.prepare(own)
+        group.gather([])  # no worker starts before every leftover job has its new owner
+        outcomes = group.gather(batch.make(own, len(entries)))
+    if group.rank == 0:
+        done_before = (entry for entry in entries if entry.key in finished)
+        outcomes += [Outcome(one.number, one.plan.request.prompt, "skipped", finished[one.key]) for one in done_before]
+        _conclude(sorted(outcomes, key=lambda outcome: outcome.number), arguments.json)
+
+
+def _entries(arguments: argparse.Namespace, request: Request, vram: float | None) -> list[Entry]:
+    if arguments.prompts is not None and arguments.prompt:
+        raise Refusal("Give --prompt or --prompts, not both.")
+    if arguments.seeds is not None and arguments.seed is not None:
+        raise Refusal("Give --seed or --seeds, not both.")
+    rows = None if arguments.prompts is None else prompt_files.read(options.typed_path(arguments.prompts), images=True)
+    seeds = None if arguments.seeds is None else batches.parse_seeds(arguments.seeds)
+    takes = batches.takes(request, rows, seeds, 1 if arguments.count is None else arguments.count, MAX_CLIPS)
+    # Without a prompt file, the same command again is a wish for more clips.
+    about = [arguments.enhance, arguments.enhance_lyrics, None if rows else secrets.token_hex()]
+    entries, seen = [], Counter[str]()
+    for number, take in enumerate(takes, start=1):
+        given = {name: value for name, value in asdict(take.request).items() if value != getattr(Request(), name)}
+        seen[text := json.dumps([given, about], sort_keys=True)] += 1
+        key = hashlib.sha256(f"{text} {seen[text]}".encode()).hexdigest()[:KEY_LETTERS]
+        entries.append(Entry(number, key, take.plan(vram)))
+    return entries
+
+
+def _output_folder(typed: str) -> Path:
+    folder = options.typed_path(typed).resolve()
+    if folder.suffix.lower() in (*EXPORTS, *AUDIO_SUFFIXES) and not folder.is_dir():
+        raise Refusal(f"A batch makes several files, so --output must name a folder, such as {folder.with_suffix('')}.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise Refusal(f"The output folder {folder} cannot be written: {error.strerror}.") from error
+    return folder
+
+
+class _Batch:
+    """Queues one job at a time, so that a killed command leaves only that one behind."""
+
+    def __init__(self, arguments: argparse.Namespace, store: JobStore, policy: Policy, folder: Path | None) -> None:
+        self.arguments, self.store, self.policy, self.folder = arguments, store, policy, folder
+        self.name = f"generate {Path(arguments.prompts or 'seeds').name}"
+
+    def finished(self, entries: list[Entry]) -> dict[str, str]:
+        """Files by key. A file has its name only once it is whole."""
+        if self.folder:
+            files = {path.stem[-KEY_LETTERS:]: str(path) for path in self.folder.glob("[!.]*")}
+            return {entry.key: files[entry.key] for entry in entries if entry.key in files}
+        jobs = {entry.key: self._earlier_job(entry) for entry in entries}
+        return {key: str(self._file_of(job)) for key, job in jobs.items() if job and job.state is State.DONE}
+
+    def prepare(self, entries: list[Entry]) -> None:
+        models = {entry.plan.spec.name: entry.plan for entry in entries}
+        for planned in models.values():
+            for enhancement in enhance.plan(self.arguments, self.store, planned):
+                ensure_downloaded(self.store, enhancement.enhancer, self.arguments.yes)
+            ensure_downloaded(self.store, planned.spec, self.arguments.yes)
+        rescue(self.store)
+        for job in filter(None, map(self._earlier_job, entries)):
+            self.store.take_over(job.id, self.name)
+
+    def make(self, entries: list[Entry], total: int) -> list[Outcome]:
+        if not entries:
+            return []
+        outcomes, obstacle = [], None
+        with Supervisor(self.store, only=self.name) as supervisor:
+            for entry in entries:
+                outcome = Outcome(entry.number, entry.plan.request.prompt, "failed", error=obstacle)
+                try:
+                    if obstacle is None:
+                        say(f"[{entry.number}/{total}] {printable(textwrap.shorten(outcome.prompt, 100))}")
+                        outcome = self._make_one(entry, supervisor)
+                except (GenerationFailed, Refusal, OSError) as error:
+                    say(f"[{entry.number}/{total}] failed: {error}")
+                    outcome = replace(outcome, error=str(error))
+                    # The rest would each be made, only to fail in the same way.
+                    if supervisor.trouble or isinstance(error, OSError) or str(error) == str(DiskFull()):
+                        obstacle = f"Not started. {error}"
+                outcomes.append(outcome)
+        return outcomes
+
+    def _make_one(self, entry: Entry, supervisor: Supervisor) -> Outcome:
+        store, job = self.store, self._earlier_job(entry)
+        if job is None:
+            if store.free_bytes() < MIN_FREE_BYTES:
+                raise DiskFull
+            wanted = enhance.plan(self.arguments, store, entry.plan)
+            planned = enhance.enhanced(store, entry.plan, wanted, self.policy, self.arguments.yes, supervisor)
+            job = generation.submit(store, planned, self.policy, attended=True, batch=self.name, key=self._key(entry))
+        job = follow(store, job, supervisor)
+        file, seed = self._file_of(job), job.request["request"]["seed"]
+        if self.folder:
+            words = "-".join(re.findall(r"\w+", entry.plan.request.prompt.lower()))[:40].strip("-")
+            copy = self.folder / f"{entry.number:04d}-{words}-seed{seed}-{entry.key}{file.suffix}"
+            copy_whole(file, file := copy)
+            store.forget_key(job.id)  # from now on the copy stands for it: delete that, and a rerun makes it anew
+        return Outcome(entry.number, entry.plan.request.prompt, "done", str(file), seed, job.id)
+
+    def _key(self, entry: Entry) -> str:
+        return json.dumps([entry.key, str(self.folder or "")])
+
+    def _earlier_job(self, entry: Entry) -> Job | None:
+        job = self.store.find(self._key(entry))
+        return job if job and (job.active or (job.state is State.DONE and self._file_of(job).is_file())) else None
+
+    def _file_of(self, job: Job) -> Path:
+        return self.store.home.absolute(job.result[report.medium_of(job.result)])
+
+
+def _conclude(outcomes: list[Outcome], as_json: bool) -> None:
+    failed = [outcome for outcome in outcomes if outcome.error]
+    if as_json:
+        print_json({"format": "wgpui-batch", "version": 1, "clips": [asdict(outcome) for outcome in outcomes]})
+    else:
+        for outcome in outcomes:
+            print(f"{outcome.number:>5}  {outcome.state:<7}  {outcome.file or outcome.error}")
+    if failed:
+        raise GenerationFailed(
+            f"{len(failed):,} of {units.count(len(outcomes), 'clip')} failed, the first with: {failed[0].error}"
+        )

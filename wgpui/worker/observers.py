@@ -1,0 +1,94 @@
+"""A generation's preview and saved step, as files under the home. A job goes on without them if they fail."""
+
+import json
+import pickle
+import traceback
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from PIL import Image, WebPImagePlugin  # noqa: F401 (or the first picture would load every format's plugin)
+
+from wgpui.files import replacing
+from wgpui.jobs import Job, JobStore
+from wgpui.jobs.database import DiskFull
+from wgpui.jobs.recovery import checkpoint_path, preview_path
+from wgpui_models.checkpointing import Checkpoint, Checkpoints, can_resume
+from wgpui_models.families import job_of
+from wgpui_models.loading import LoadedModel
+from wgpui_models.preview import Preview
+from wgpui_models.request import Request
+from wgpui_models.steps import Observer, Step
+
+if TYPE_CHECKING:
+    from wgpui.worker.context import JobContext
+
+CHECKPOINT_FORMAT = "wgpui-checkpoint 1"
+
+
+def observers(context: "JobContext", loaded: LoadedModel, request: Request) -> list[Observer]:
+    found: list[Observer] = []
+    watched = not (loaded.spec.audio or context.job.attended)  # a terminal shows no picture
+    preview = _preview(context, loaded, request) if watched else None
+    if can_resume(loaded.spec, job_of(request)):
+        found.append(_checkpoints(context.store, context.job, loaded))
+    return [*found, preview] if preview else found
+
+
+def _checkpoints(store: JobStore, job: Job, loaded: LoadedModel) -> Checkpoints:
+    path = checkpoint_path(store.home, job)
+    # A step that was saved before the job was edited, or by another scheduler, is of no use.
+    about = [job.request["request"], asdict(job.policy), loaded.device.type, str(loaded.dtype), version("diffusers")]
+    header = {"format": CHECKPOINT_FORMAT, "job": json.dumps(about, sort_keys=True)}
+
+    def load() -> Checkpoint | None:
+        try:
+            saved = torch.load(path, weights_only=True)
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            return None
+        return saved if saved.get("header") == header else None
+
+    def save(checkpoint: Checkpoint) -> None:
+        with suppress(OSError, RuntimeError, DiskFull):  # torch's writer reports a full disk as a RuntimeError
+            with replacing(path) as partial:
+                torch.save({"header": header, **checkpoint}, partial)
+            store.made_headway(job.id)
+
+    return Checkpoints(load, save)
+
+
+def _preview(context: "JobContext", loaded: LoadedModel, request: Request) -> Observer | None:
+    path, seconds = preview_path(context.home, context.job), (request.frames or 1) / loaded.spec.fps
+
+    def show(frames: np.ndarray) -> None:
+        first, *rest = map(Image.fromarray, frames)
+        timing = {"duration": round(1000 * seconds / len(frames)), "loop": 0}
+        with suppress(OSError):
+            with replacing(path, durable=False) as partial:
+                first.save(partial, "WEBP", save_all=True, append_images=rest, quality=85, method=0, **timing)
+            context.previewed(path)
+
+    try:
+        preview: Preview | None = Preview(loaded, job_of(request), show)
+    except Exception:
+        _log_failure()
+        return None
+
+    def observe(step: Step) -> None:
+        nonlocal preview
+        if preview is not None:
+            try:
+                preview(step)
+            except Exception:
+                preview = None
+                _log_failure()
+
+    return observe
+
+
+def _log_failure() -> None:
+    with suppress(OSError):
+        print(f"This job has no preview.\n{traceback.format_exc()}", flush=True)
