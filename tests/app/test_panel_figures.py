@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from wgpui.compare import differences
-from wgpui.panel import figures, html
+from wgpui.panel import figures, html, roofline
 from wgpui.panel.exports import write_csv
 from wgpui.panel.probing import in_turn
 from wgpui.panel.runs import OpTime, share_of_limit
@@ -107,3 +107,25 @@ def test_the_candidates_plot_marks_the_winner_and_the_rejected_and_keeps_tags_as
     assert figure.data[0].text == ("990 µs", "1.00 ms · winner", "rejected: &lt;b&gt;wrong&lt;/b&gt;")
     assert [name.strip() for name in figure.layout.yaxis.ticktext] == ["BLOCK=64", "Native", "BLOCK=256"]
     assert figure.layout.title.text == "conv: &lt;a&gt;"
+
+
+def test_kernels_are_ranked_by_lost_time_and_large_memory_bound_calls_are_held_to_the_bandwidth():
+    gigabyte, limits = 10**9, {"gb_per_s": 1000, "tflops": 100}
+    calls = [
+        ("conv", 10**12, gigabyte, 12),  # bound by compute: 10 ms at the least
+        ("linear_8bit", 10**12, gigabyte, 8),  # 5 ms
+        ("channel_norm", 0, gigabyte, 2),  # 1 ms
+        ("channel_norm", 0, gigabyte // 10, 5.1),  # too small to count toward the bandwidth
+        ("gated_add", 0, gigabyte, 1.25),
+        ("anti_aliased_snake", 0, gigabyte, 2),  # bound by arithmetic that no limit here measures
+    ]
+    columns = ["op", "flops", "bytes", "ms", "stage", "family"]
+    ranked = roofline.ranked({"call_columns": columns, "calls": [(*call, "", "triton") for call in calls]}, limits)
+    assert [(kernel.op, round(kernel.lost_ms, 2), kernel.bandwidth_share) for kernel in ranked] == [
+        ("channel_norm", 6, 0.5),
+        ("linear_8bit", 3, None),
+        ("conv", 2, None),
+        ("anti_aliased_snake", 1, None),
+        ("gated_add", 0.25, 0.8),
+    ]
+    assert [kernel.op for kernel in ranked if kernel.misses_bandwidth] == ["channel_norm"]

@@ -7,6 +7,7 @@ import itertools
 import json
 import types
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from wgpui.compare.summary import CompareSummary
 from wgpui.jobs import State
 from wgpui.media.video import read_frames, read_sound
 from wgpui.panel import exports, history, requests
+from wgpui.panel.model_bench import ModelBench, save_page
 from wgpui.panel.probing import Probes
 from wgpui.panel.results import result_of
 from wgpui.panel.runs import runs_of
@@ -339,6 +341,45 @@ def test_a_result_from_a_gpu_says_where_triton_won_lost_and_kept_native(store, r
 
     figure = plots.vram([("Native", "native", {"denoise": 2**30, "decode": 6 * 2**30})], 8 * 2**30, 300)
     assert (figure.data[0].y, figure.layout.shapes[0].y0) == ((1, 6), 8)
+
+
+def test_a_whole_model_is_benchmarked_into_a_page_that_shows_losses(store, run, tmp_path):
+    job = run(requests.submit_model_bench(store, requests.plan_model_bench(clip()), "none"))
+    rows = ModelBench(job).rows
+    assert [row.side for row in rows] == ["stock", "native", "auto", "fast", "stock", "native", "auto"]
+    assert all(row.share_of_limit > 0 and (row.error > 1e-4) == (row.side == "fast") for row in rows)
+
+    result = copy.deepcopy(job.result) | {"model_title": "<b>*mine*</b>"}
+    result["sides"]["stock"]["seconds"]["decode"], result["sides"]["native"]["seconds"]["decode"] = [1, 1], [2, 2]
+    plot = save_page([ModelBench(replace(job, result=result))], page := tmp_path / "my models.md")
+    assert "| Decode | Native | 2.00 s | 0.50×, slower |" in page.read_text()
+    assert "| Exact | decode | conv | native |" in page.read_text()
+    assert r"## \<b\>\*mine\*\</b\>" in page.read_text()
+    assert "0.50×, slower · 2.00 s" in list(ElementTree.parse(plot).getroot().itertext())
+
+
+def test_fast_always_comes_with_its_measured_error(store, run):
+    def generated():
+        return run(generation.submit(store, generation.plan(clip()), Policy("auto", "fast"))).result["notes"][-1]
+
+    assert "not measured yet" in generated()
+    save_policy(store.home, Policy("auto", "fast"))  # which must not reach a side that is labelled otherwise
+    job = run(compare(store, "exact", "fast", quick=True))
+    (check,), against = kernels.precision_checks(), job.result["errors"]["one_call"]["fp32"]
+    assert against["errors"]["auto"] < against["limit"] < against["errors"]["fast"] < against["fast_limit"]
+    summary = CompareSummary(job)
+    assert not (summary.differences[0].broken or job.result["same_kernels"])
+    assert "linear_8bit" not in [race.op for race in summary.op_races]
+    for shown in (
+        save_report(store.home, job).read_text(),
+        generated(),
+        " ".join(TuneSummary(run(tune(store))).remarks),
+    ):
+        assert check.summary in shown
+    against["fast_limit"] = against["errors"]["fast"] / 2
+    assert CompareSummary(job).differences[0].broken
+    run(requests.submit_tuning_action(store, "reset"))
+    assert kernels.precision_checks() == []
 
 
 def test_a_runs_exports_agree_with_each_other(store, run):

@@ -1,30 +1,78 @@
-"""Time each op on its declared cases, native beside Triton."""
+"""Time ops on their declared cases, or whole models on stock, torch.compile, native, exact and fast."""
 
 import argparse
 
+from wgpui.cli import options
 from wgpui.cli.follow import follow
-from wgpui.cli.terminal import print_json, table
+from wgpui.cli.models import ensure_downloaded
+from wgpui.cli.terminal import print_json, printable, table
 from wgpui.home import Home
-from wgpui.jobs import JobStore
-from wgpui.panel import bench_summary, figures, requests
+from wgpui.jobs import Job, JobStore
+from wgpui.panel import bench_summary, figures, model_bench, requests
 from wgpui.panel.results import document_of
+from wgpui_models.errors import GenerationFailed, Refusal
+from wgpui_models.request import Request
+
+SIZE = {"width": int, "height": int, "frames": int, "seconds": float}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
+    whole = parser.add_argument_group("whole models", "A catalog model that is not downloaded gets random weights.")
+    whole.add_argument("--model", action="append", default=[], help="in place of ops; repeat it for several")
+    for name, kind in SIZE.items():
+        whole.add_argument(f"--{name}", type=kind, help="default: the model's")
+    whole.add_argument(
+        "--compile",
+        choices=["none", "denoiser", "all"],
+        help="what torch.compile gets; a decoder takes it minutes (default: denoiser)",
+    )
+    whole.add_argument("--output", metavar="FILE.md", help="save the tables, and beside them the plot as FILE.svg")
+    whole.add_argument("--yes", action="store_true", help="download a hub model, if need be, without asking")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.model and arguments.ops:
+        raise Refusal("Name ops or give --model, not both.")
+    for name in () if arguments.model else (*SIZE, "compile", "output"):
+        if getattr(arguments, name) is not None:
+            raise Refusal(f"--{name} is for a whole model: give --model too.")
     with JobStore(Home.default()) as store:
+        if arguments.model:
+            return _models(store, arguments)
         job = follow(store, requests.submit_bench(store, arguments.ops))
+    return print_json(document_of(job)) if arguments.json else _print_ops(job)
+
+
+def _models(store: JobStore, arguments: argparse.Namespace) -> None:
+    """The page is saved after each model, so that a later failure loses nothing."""
+    page = None if arguments.output is None else options.writable_output(arguments.output, ".md")
+    size, benches = {name: getattr(arguments, name) for name in SIZE}, []
+    for planned in [requests.plan_model_bench(Request(model, **size)) for model in arguments.model]:
+        ensure_downloaded(store, planned.spec, arguments.yes)
+        job = follow(store, requests.submit_model_bench(store, planned, arguments.compile or "denoiser"))
+        benches.append(bench := model_bench.ModelBench(job))
+        if not arguments.json:
+            print(f"\n{printable(bench.title)}", *map(printable, bench.remarks), sep="\n")
+            print(f"\n{table([model_bench.COLUMNS, *(row.cells for row in bench.rows)], right=range(2, 7))}")
+            print(f"\n{table([model_bench.KERNEL_COLUMNS, *bench.kernel_cells], right=range(4, 8))}\n")
+        try:
+            plot = page and model_bench.save_page(benches, page)
+        except OSError as error:
+            raise GenerationFailed(f"{page} cannot be written: {error.strerror}.") from error
     if arguments.json:
-        print_json(document_of(job))
-        return
+        documents = [document_of(bench.job) for bench in benches]
+        print_json(documents[0] if len(documents) == 1 else documents)
+    else:
+        print(model_bench.METHOD + (f"\nSaved {page} and {plot}" if page else ""))
+
+
+def _print_ops(job: Job) -> None:
     machine = job.result["machine"]
     print(f"\n{figures.machine_line(machine['device'])}")
     if limits := machine["limits"]:
-        print(f"Measured limits: {figures.digits(limits['tflops'])} TFLOP/s, {figures.digits(limits['gb_per_s'])} GB/s")
+        print(figures.limits_line(limits))
     cases = bench_summary.cases_of(job.result)
     families = ["native", "triton", *bench_summary.further_families(cases)]
     rows = [

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("--width", "--height", "--frames"):
         size.add_argument(name, type=int, help="default: the model's")
     size.add_argument("--seconds", type=float, help="the length of audio; for a video, in place of --frames")
+    size.add_argument("--precision", metavar="P", help="fast also tunes and checks the 8-bit ops; default: the app's")
     options.add_option_arguments(parser)
     options.add_file_arguments(parser)
     options.add_memory_arguments(parser)
@@ -52,7 +53,7 @@ def _tune(store: JobStore, arguments: argparse.Namespace) -> None:
     ensure_downloaded(store, planned.spec, arguments.yes)
     rows = [("Model", planned.spec.title), ("Size", planned.shape), *(("Note", note) for note in planned.notes)]
     say(table(rows, indent="") + "\n")
-    job = follow(store, requests.submit_tune(store, planned, arguments.force))
+    job = follow(store, requests.submit_tune(store, planned, arguments.force, arguments.precision))
     if arguments.json:
         print_json(document_of(job))
     else:

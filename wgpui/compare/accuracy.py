@@ -9,6 +9,7 @@ from torch import Tensor
 
 import wgpui_kernels as kernels
 from wgpui.compare.differences import relative_error
+from wgpui.compare.sides import precision_for
 from wgpui.panel.clip_probes import ClipProbes
 from wgpui.panel.probing import Probes, Switch
 from wgpui_kernels.accuracy import TIMES_STOCK_ERROR
@@ -17,6 +18,7 @@ from wgpui_models.enhancer.loading import LoadedEnhancer
 from wgpui_models.enhancer.probes import read_truth
 from wgpui_models.errors import GenerationFailed
 from wgpui_models.request import Request
+from wgpui_models.routing.eight_bit import check_of
 from wgpui_models.spec import TRACK_FIELDS
 
 SHORT_FRAMES = 17  # fp32 attention over a whole clip takes minutes on a large model
@@ -34,7 +36,7 @@ def shortened(request: Request) -> Request:
 
 
 def against_fp32(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[str, Any] | None:
-    """{"errors": by side and for stock, "limit", and the length}, or None if fp32 does not fit in memory."""
+    """{"errors": by side and for stock, "limit", any "fast_limit", and the length}, or None if fp32 does not fit."""
     try:
         return _measure(probes, part, {"stock": lambda: kernels.use("stock"), **switches})
     except torch.OutOfMemoryError:
@@ -53,7 +55,18 @@ def _measure(probes: Probes, part: str, switches: Mapping[str, Switch]) -> dict[
         context.stop_if_cancelled()
         with switch(), probes.watching():
             errors[name] = relative_error(_finite(call(), part, name), _finite(truth, part, "fp32"))
-    return {"errors": errors, "limit": max(TIMES_STOCK_ERROR * errors["stock"], FP32_MODEL_ERROR), **length}
+    limit = max(TIMES_STOCK_ERROR * errors["stock"], FP32_MODEL_ERROR)
+    fast = part == "denoiser" and precision_for(*switches) == "fast"
+    fast_limit = {"fast_limit": max(limit, _fast_limit(probes, errors["stock"]))} if fast else {}
+    return {"errors": errors, "limit": limit, **fast_limit, **length}
+
+
+def _fast_limit(probes: Probes, stock_error: float) -> float:
+    """The tuner's own rule for this model, on this call's stock error."""
+    check = check_of(probes.loaded.pipe.transformer) if isinstance(probes, ClipProbes) else None
+    if check is None:
+        return 0
+    return check.limit * stock_error / check.stock_error if check.stock_error else check.limit
 
 
 def _call_and_truth(probes: Probes, part: str) -> tuple[Callable[[], Tensor], Tensor, dict[str, Any]]:

@@ -9,11 +9,11 @@ import numpy as np
 from wgpui.compare import differences, spectrograms
 from wgpui.compare.accuracy import shortened
 from wgpui.compare.sides import POSITIONS, side_named
-from wgpui.generation import open_inputs
 from wgpui.media.audio import write_audio
 from wgpui.media.video import write_video
 from wgpui.panel.clip_probes import ClipProbes
 from wgpui.panel.probing import Switch, in_turn
+from wgpui.sources import open_inputs
 from wgpui_models import generation
 from wgpui_models.generation import Clip
 from wgpui_models.sound import Sound

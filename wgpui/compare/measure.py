@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from wgpui.compare import accuracy, differences
-from wgpui.compare.sides import POSITIONS, side_named, uses_triton
+from wgpui.compare.sides import POSITIONS, is_tunable, side_named
 from wgpui.compare.switches import switch_for
 from wgpui.panel import figures, tuning
 from wgpui.panel.clip_probes import ClipProbes
 from wgpui.panel.probing import Probes, Timed
 from wgpui.panel.results import Result
+from wgpui.panel.roofline import is_8bit
 from wgpui.panel.verdict import LEAST_NOISE, judge
 from wgpui_models.errors import Cancelled
 
@@ -27,7 +28,7 @@ class Measurement:
         self.probes, self.context = probes, probes.context
         job = self.context.job
         self.names = [job.request[position] for position in POSITIONS]
-        self.switches = {name: switch_for(name, probes, job.policy.precision) for name in self.names}
+        self.switches = {name: switch_for(name, probes) for name in self.names}
         self.sides: dict[str, Result] = {name: {"name": name, "title": side_named(name).title} for name in self.names}
         self.result: Result = {
             "sides": dict(zip(POSITIONS, self.sides.values(), strict=True)),
@@ -42,7 +43,7 @@ class Measurement:
 
     def tune(self) -> None:
         """Whatever is tuned already is reused, which costs one pass."""
-        if not any(map(uses_triton, self.names)):
+        if not any(map(is_tunable, self.names)):
             return
         short = self.probes.shortened()
         report = tuning.tune(short)
@@ -54,6 +55,7 @@ class Measurement:
             "now": fresh,
             "reused": sum(row["reused"] for row in results),
             "seconds": report["seconds"],
+            "precision": report["precision"],
         }
         self.result["compiles"] = [] if short is self.probes else short.compile_log()["compiles"]
 
@@ -140,9 +142,9 @@ class Measurement:
         return any(side["run"]["interpreted"] for side in self.sides.values())
 
     def _same_kernels(self) -> bool:
-        """Both sides ran every op on native, as where there is no Triton."""
-        ran = [{total["family"] for total in side["run"]["kernels"]} for side in self.sides.values()]
-        return ran == [{"native"}, {"native"}]
+        """Both sides ran every op exactly and on native, as where there is no Triton."""
+        ran = [{(one["family"], is_8bit(one["op"])) for one in side["run"]["kernels"]} for side in self.sides.values()]
+        return ran == [{("native", False)}] * 2
 
     def _verdict(
         self, seconds: Sequence[Sequence[float]], least_noise: float = LEAST_NOISE, routed: bool = True

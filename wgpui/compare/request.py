@@ -3,9 +3,10 @@
 from dataclasses import asdict, dataclass
 
 from wgpui import generation
-from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, side_name, side_named
+from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, precision_for, side_name, side_named
 from wgpui.jobs import Job, JobStore
-from wgpui.panel.requests import TokenPlan, plan_probes, tuned_policy
+from wgpui.panel.requests import TokenPlan, plan_probes
+from wgpui.settings import Policy
 from wgpui_models.enhancer import catalog as enhancers
 from wgpui_models.errors import Refusal
 from wgpui_models.request import Request
@@ -38,6 +39,8 @@ def plan(
     if enhancers.known(request.model):
         if "compile" in (left, right):
             raise Refusal("torch.compile is not offered for a prompt enhancer. Compare with stock.")
+        if precision_for(left, right) == "fast":
+            raise Refusal("Precision fast changes only denoisers, and a prompt enhancer has none.")
         quick = True
     if quick:
         return Comparison(plan_probes(request, vram), left, right, True, 0)
@@ -49,4 +52,4 @@ def submit(store: JobStore, planned: Comparison) -> Job:
     request = clip.request if isinstance(clip, TokenPlan) else generation.with_inputs_kept(store.home, clip.request)
     choices = {name: getattr(planned, name) for name in ("left", "right", "quick", "rounds")}
     asked = {"request": asdict(request), "notes": clip.notes, "vram": clip.vram, **choices}
-    return store.submit("compare", asked, tuned_policy(store))
+    return store.submit("compare", asked, Policy("auto", precision_for(planned.left, planned.right)))

@@ -1,13 +1,14 @@
 """A comparison's result as rows and sentences, for the page, the report and the terminal alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from wgpui import generation, units
-from wgpui.compare.sides import POSITIONS, uses_triton
+from wgpui.compare.sides import POSITIONS, is_tunable, needs_triton, precision_for
 from wgpui.jobs import Job
 from wgpui.panel import figures
 from wgpui.panel.results import result_of
+from wgpui.panel.roofline import EIGHT_BIT
 from wgpui.panel.runs import OUTSIDE, OpTime, ms_by_op, runs_of
 from wgpui.report import NO_FIGURE
 from wgpui_models.catalog import OPTIONS
@@ -39,12 +40,13 @@ class OpRace:
     op: str
     families: tuple[list[str], list[str]]
     ms: tuple[float | None, float | None]
+    same_work: bool = True  # 8-bit ops take over some of the others' calls
 
     @property
     def winner(self) -> int | None:
         left, right = self.ms
         same_code = self.families[0] == self.families[1] == ["native"]
-        if not (left and right) or same_code or self.op == OUTSIDE or self.margin - 1 <= OP_NOISE:
+        if not (left and right and self.same_work) or same_code or self.op == OUTSIDE or self.margin - 1 <= OP_NOISE:
             return None
         return int(right < left)
 
@@ -70,9 +72,9 @@ class CompareSummary:
         self.is_audio, self.is_text = figures.is_audio(self.request), figures.is_text(self.request)
         self.sides = [self.result["sides"][position] for position in POSITIONS]
         self.names = [side["name"] for side in self.sides]
-        self.runs = runs_of(job)
+        self.runs, self.has_fast = runs_of(job), precision_for(*self.names) == "fast"
         # A side that could not run Triton must not lend Triton's name or colour to native's times.
-        stood_in = [bool(self.triton_absence) and uses_triton(run.family) and not run.interpreted for run in self.runs]
+        stood_in = [bool(self.triton_absence) and needs_triton(run.family) and not run.interpreted for run in self.runs]
         self.titles = [run.title + " (on native)" * native for run, native in zip(self.runs, stood_in, strict=True)]
         self.colours = ["native" if native else name for name, native in zip(self.names, stood_in, strict=True)]
 
@@ -84,6 +86,7 @@ class CompareSummary:
             return " · ".join(parts)
         sampling = [figures.counted(request["steps"], "step"), f"seed {request['seed']}"]
         parts += [OPTIONS[name].choices[value].title.lower() for name, value in request.get("options", {}).items()]
+        parts += [f"step skipping {request['step_skipping']:g}"] if request.get("step_skipping") else []
         parts += [generation.lora_text(request["loras"])] if request.get("loras") else []
         return " · ".join([*parts, *(["quick mode"] if self.quick else sampling)])
 
@@ -120,7 +123,8 @@ class CompareSummary:
     def outcome(self, race: Race | OpRace) -> str:
         if race.winner is not None:
             return f"{self.titles[race.winner]}, {race.margin:.2f}× faster"
-        return NO_FIGURE if isinstance(race, OpRace) and (race.op == OUTSIDE or not all(race.ms)) else "A tie"
+        no_race = isinstance(race, OpRace) and (race.op == OUTSIDE or not (all(race.ms) and race.same_work))
+        return NO_FIGURE if no_race else "A tie"
 
     @property
     def headline(self) -> str:
@@ -146,13 +150,15 @@ class CompareSummary:
     @property
     def op_races(self) -> list[OpRace]:
         """In one denoiser call and one decode. With the last row, each side adds up to that pass."""
-        rows = [run.op_times() for run in self.runs]
+        rows = [[replace(row, op=row.op.removesuffix(EIGHT_BIT)) for row in run.op_times()] for run in self.runs]
         times = [ms_by_op(side_rows) for side_rows in rows]
         ops = sorted(times[0] | times[1], key=lambda op: -max(side.get(op, 0) for side in times))
 
         def race(op: str) -> OpRace:
-            left, right = ([row.family for row in side_rows if row.op == op] for side_rows in rows)
-            return OpRace(op, (left, right), (times[0].get(op) or None, times[1].get(op) or None))
+            own = [[row for row in side_rows if row.op == op] for side_rows in rows]
+            left, right = (list(dict.fromkeys(row.family for row in side_rows)) for side_rows in own)
+            same_work = not self.has_fast or len({sum(row.calls for row in side_rows) for side_rows in own}) == 1
+            return OpRace(op, (left, right), (times[0].get(op) or None, times[1].get(op) or None), same_work)
 
         return [*map(race, ops), OpRace(OUTSIDE, ([], []), (self.runs[0].outside_ms, self.runs[1].outside_ms))]
 
@@ -161,7 +167,7 @@ class CompareSummary:
         """(side's title, the op's calls on native, all its calls), for each side that prefers Triton."""
         kept = []
         for run in () if self.triton_absence else self.runs:
-            rows = run.op_times() if uses_triton(run.family) else []
+            rows = run.op_times() if is_tunable(run.family) else []
             for row in rows:
                 if row.family == "native":
                     kept.append((run.title, row, sum(other.calls for other in rows if other.op == row.op)))
@@ -169,7 +175,7 @@ class CompareSummary:
 
     @property
     def triton_absence(self) -> str | None:
-        return figures.triton_absence(self.result["machine"]) if any(map(uses_triton, self.names)) else None
+        return figures.triton_absence(self.result["machine"]) if any(map(needs_triton, self.names)) else None
 
     @property
     def warnings(self) -> list[str]:
@@ -196,6 +202,8 @@ class CompareSummary:
         if tuned and tuned["now"] and not self.triton_absence:
             shapes, took = figures.counted(tuned["now"], "shape"), figures.seconds(tuned["seconds"])
             found.append(f"The kernels were tuned first: {shapes} in {took}, which the times leave out.")
+        if self.has_fast:
+            found += figures.fast_remarks(tuned["precision"])
         for side in self.sides:
             if side["compile_s"] is not None:
                 took = figures.seconds(side["compile_s"])
@@ -222,12 +230,13 @@ class CompareSummary:
         figure, decoded, drift = (
             (_below, _audibility, _audio_drift) if self.is_audio else (_decibels, _visibility, _drift)
         )
+        rounded_to = ", that to 8 bits included" if self.has_fast else ""
         return [
             Difference(
                 "One call",
                 f"{figures.error(call['relative'])} apart" if call["relative"] else "Identical",
-                "The same input through the denoiser once. This is the kernels' own rounding, and the figure to judge "
-                "them by.",
+                f"The same input through the denoiser once. This is the kernels' own rounding{rounded_to}, and the "
+                "figure to judge them by.",
                 *self._against_fp32(call["fp32"]),
             ),
             Difference(
@@ -267,11 +276,13 @@ class CompareSummary:
         listed = ", ".join(
             f"{title} {figures.error(errors[name])}" for name, title in ({"stock": "stock"} | titles).items()
         )
-        over = [title for name, title in titles.items() if errors[name] > limit]
+        limits = {"exact": limit, "fast": measured.get("fast_limit", limit)}
+        over = [title for name, title in titles.items() if errors[name] > limits[precision_for(name)]]
+        allowed = figures.error(limit) + f", or {figures.error(limits['fast'])} in 8 bits" * (limits["fast"] != limit)
         ruling = f"{' and '.join(over)} {'is' if len(over) == 1 else 'are'} over" if over else "Both are within"
         unit = "token" if self.is_text else "frame"
         length = units.audio_length(measured["seconds"]) if self.is_audio else units.count(measured[f"{unit}s"], unit)
-        return f"Error against fp32, on {length}: {listed}. {ruling} the limit of {figures.error(limit)}.", bool(over)
+        return f"Error against fp32, on {length}: {listed}. {ruling} the limit of {allowed}.", bool(over)
 
 
 def _race(title: str, verdict: dict[str, Any], runs: int, peaks: list[int | None]) -> Race:

@@ -19,11 +19,11 @@ from wgpui_models.placement import Placement
 RECOMPILE_LIMIT = 256  # a decoder's first, second and later frames each trace differently, in each of its blocks
 
 
-def switch_for(name: str, probes: Probes, precision: str) -> Switch:
+def switch_for(name: str, probes: Probes) -> Switch:
     if name == "compile":
         assert isinstance(probes, ClipProbes)
         return _compiled(probes.loaded, probes.autoencoder.decoder)
-    return functools.partial(kernels.use, side_named(name).family, precision)
+    return functools.partial(kernels.use, side_named(name).family, side_named(name).precision)
 
 
 def _compiled(loaded: LoadedModel, decoder: nn.Module) -> Switch:

@@ -1,7 +1,8 @@
 """Measurements as text, to the three digits that a comparison needs."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from wgpui import units
@@ -9,7 +10,18 @@ from wgpui.jobs.job import stage_title
 from wgpui.report import NO_FIGURE
 
 PART_TITLES = {"denoiser": "One denoiser call", "decode": "Decode", "denoise": "Denoising", "total": "Whole clip"}
+NOTHING_IN_8_BITS = "Precision fast ran no layer in 8 bits here, so its result is that of exact."
 FAMILY_TITLES = {"auto": "Auto", "triton": "Triton", "native": "Native", "stock": "Stock"}
+# The same as in panel.css.
+COLOURS = {
+    "native": "#3b82f6",
+    "triton": "#f08c1a",
+    "auto": "#f08c1a",
+    "fast": "#dc2626",
+    "stock": "#14a38b",
+    "compile": "#a855f7",
+    "outside": "#94a3b8",
+}
 
 
 def digits(value: float) -> str:
@@ -112,6 +124,22 @@ def versions(device: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def machine_line(device: Mapping[str, Any]) -> str:
     return " · ".join([device["name"], *(f"{name} {version}" for name, version in versions(device)[:-1])])
+
+
+def limits_line(limits: Mapping[str, float]) -> str:
+    return f"Measured limits: {digits(limits['tflops'])} TFLOP/s, {digits(limits['gb_per_s'])} GB/s."
+
+
+def markdown(text: str) -> str:
+    """Keeps a model's name from being read as markup."""
+    return re.sub(r"[\\`*_<>\[\]|&]", r"\\\g<0>", " ".join(text.split()))
+
+
+def fast_remarks(checks: Iterable[Mapping[str, Any]]) -> list[str]:
+    """For a tuning under precision fast, from its stored checks."""
+    from wgpui_kernels.precision import describe  # brings in torch
+
+    return [f"Precision fast. {describe(check)}" for check in checks] or [NOTHING_IN_8_BITS]
 
 
 def absence(machine: Mapping[str, Any], name: str) -> str | None:

@@ -30,6 +30,7 @@ class Timed:
     first_s: dict[str, float] = field(default_factory=dict)  # the warm-up, which pays for compiles
     seconds: dict[str, list[float]] = field(default_factory=dict)  # the runs after it
     peak_vram: dict[str, int] = field(default_factory=dict)  # weights included; empty on the CPU
+    working_vram: dict[str, int] = field(default_factory=dict)  # the same, above what stays between calls
 
 
 def rounds_for(seconds: float) -> int:
@@ -137,7 +138,9 @@ class Probes:
                     seconds = self.clocked(lambda: self.run(part))[1]
             timed[name].seconds.setdefault(part, []).append(seconds)
             if on_gpu:
-                timed[name].peak_vram[part] = torch.cuda.max_memory_allocated(self.loaded.device) + graphs.held_bytes()
+                peak = torch.cuda.max_memory_allocated(self.loaded.device)
+                timed[name].peak_vram[part] = peak + graphs.held_bytes()
+                timed[name].working_vram[part] = peak - torch.cuda.memory_allocated(self.loaded.device)
             return seconds
 
         rounds = rounds_for(max(once(name, 0, 0) for name in names))

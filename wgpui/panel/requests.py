@@ -63,9 +63,24 @@ def tuned_policy(store: JobStore) -> Policy:
     return Policy("auto", load_policy(store.home).precision)
 
 
-def submit_tune(store: JobStore, planned: Plan | TokenPlan, force: bool = False) -> Job:
+def submit_tune(store: JobStore, planned: Plan | TokenPlan, force: bool = False, precision: str | None = None) -> Job:
+    """The default precision is the remembered one."""
     request = {"request": asdict(planned.request), "notes": planned.notes, "vram": planned.vram, "force": force}
-    return store.submit("tune", request, tuned_policy(store))
+    policy = tuned_policy(store) if precision is None else Policy("auto", precision).checked()
+    return store.submit("tune", request, policy)
+
+
+def plan_model_bench(request: Request) -> Plan:
+    planned = plan_probes(request)
+    if isinstance(planned, TokenPlan):
+        raise Refusal(f"{planned.spec.title} is a prompt enhancer. Time it with compare --left stock.")
+    return planned
+
+
+def submit_model_bench(store: JobStore, planned: Plan, compiled: str) -> Job:
+    """`compiled` is none, denoiser or all."""
+    request = {"request": asdict(planned.request), "notes": planned.notes, "vram": planned.vram, "compile": compiled}
+    return store.submit("bench", request, Policy("auto", "fast"))
 
 
 def submit_bench(store: JobStore, op_names: Sequence[str] = ()) -> Job:

@@ -6,12 +6,17 @@ from typing import Any
 
 LARGE_BYTES = 256 * 10**6  # a call this large gains nothing from the L2 cache, and hides its launch
 BANDWIDTH_GOAL = 0.8
+EIGHT_BIT = "_8bit"  # ends the name of each op of precision fast
 EIGHT_BIT_RATE = 2  # NVIDIA's tensor cores, over their 16-bit rate, which is the one measured
+
+
+def is_8bit(op: str) -> bool:
+    return op.endswith(EIGHT_BIT)
 
 
 def least_ms(op: str, flops: int, moved: int, limits: Mapping[str, float]) -> tuple[float, str]:
     """And which limit binds."""
-    rate = limits["tflops"] * (EIGHT_BIT_RATE if op.endswith("_8bit") else 1)
+    rate = limits["tflops"] * (EIGHT_BIT_RATE if is_8bit(op) else 1)
     return max((flops / rate / 1e9, "compute"), (moved / limits["gb_per_s"] / 1e6, "memory"))
 
 

@@ -85,6 +85,7 @@ class TuneSummary:
         self.job, self.result = job, result_of(job)
         self.shapes = [Shape(**row) for row in self.result["tuning"]["results"]]
         self.triton_absence = figures.triton_absence(self.result["machine"])
+        self.only_native = bool(self.triton_absence) and all(shape.family == "native" for shape in self.shapes)
 
     @property
     def headline(self) -> str:
@@ -101,7 +102,9 @@ class TuneSummary:
 
     @property
     def remarks(self) -> list[str]:
-        found = [f"{self.triton_absence} Every op stays on native."] if self.triton_absence else []
+        found = [f"{self.triton_absence} Every op stays on native."] if self.only_native else []
+        if self.job.policy.precision == "fast" and not self.result["tuning"]["cancelled"]:
+            found += figures.fast_remarks(self.result["tuning"]["precision"])
         if self.result["timed_by"] != self.job.id:
             found.append(f"Nothing has changed since job {self.result['timed_by']}, so the times are that job's.")
         found += [f"{shape.op} ({shape.shape}) was skipped: {shape.skipped}." for shape in self.shapes if shape.skipped]
@@ -131,7 +134,7 @@ class TuneSummary:
 
     def _gain(self, earlier: Sequence[float], after: Sequence[float]) -> str:
         verdict = judge(earlier, after)
-        if verdict["winner"] is None or self.triton_absence:
+        if verdict["winner"] is None or self.only_native:
             return "a tie"
         return (
             f"{verdict['ratio']:.2f}× faster" if verdict["winner"] == "right" else f"{1 / verdict['ratio']:.2f}× slower"

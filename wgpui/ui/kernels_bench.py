@@ -7,7 +7,7 @@ import gradio as gr
 
 import wgpui_kernels as kernels
 from wgpui.jobs import Job
-from wgpui.panel import bench_summary, exports, history, html, requests
+from wgpui.panel import bench_summary, exports, history, html, model_bench, requests
 from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui import markup, plots
 from wgpui.ui.services import ACTION, Services
@@ -24,7 +24,7 @@ def build(services: Services, tab: gr.Tab) -> None:
     )
 
     def latest() -> Job | None:
-        return next(iter(history.readable(store, "bench", state=None)), None)
+        return next((job for job in history.readable(store, "bench", state=None) if "ops" in job.request), None)
 
     def shown() -> Job:
         if job := latest():
@@ -45,6 +45,7 @@ def build(services: Services, tab: gr.Tab) -> None:
         widgets.download_button(services, "Export JSON", as_json)
     ended = widgets.job_watch(services, "bench", ["bench"])
     table, plot = widgets.section(elem_id="bench-result"), widgets.plot("bench-plot")
+    whole_model = widgets.section(elem_id="bench-model")
 
     def submit(name: str) -> None:
         with markup.refusals_shown():
@@ -58,5 +59,11 @@ def build(services: Services, tab: gr.Tab) -> None:
         rows = html.render("bench", job=job, cases=cases, further=further, remarks=remarks, cut_down=cut_down)
         return rows, widgets.drawn(plots.benchmark(cases))
 
+    def show_model() -> str:
+        job = next((job for job in history.readable(store, "bench") if "request" in job.request), None)
+        bench = job and model_bench.ModelBench(job)
+        return html.render("model_bench", bench=bench, m=model_bench)
+
+    tab.select(show_model, None, whole_model, **widgets.LATEST)
     start.click(submit, op, None, **ACTION)
     gr.on([tab.select, ended.change], show, None, [table, plot], **widgets.LATEST)

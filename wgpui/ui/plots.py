@@ -10,17 +10,9 @@ import plotly.graph_objects as go
 
 from wgpui.panel import figures
 from wgpui.panel.bench_summary import Case, further_families
+from wgpui.panel.figures import COLOURS
 from wgpui.panel.runs import OUTSIDE, Run, ms_by_op
 
-# The same as in panel.css.
-COLOURS = {
-    "native": "#3b82f6",
-    "triton": "#f08c1a",
-    "auto": "#f08c1a",
-    "stock": "#14a38b",
-    "compile": "#a855f7",
-    "outside": "#94a3b8",
-}
 OPTIONAL = "#e0529c"  # any further family
 GREY, GRID = COLOURS["outside"], "rgba(148, 163, 184, 0.22)"
 _SHAPES = (

@@ -9,10 +9,13 @@ import torch
 import wgpui_kernels as kernels
 from wgpui.panel.machine import describe_machine, measured_limits
 from wgpui.panel.results import Result, stamped
+from wgpui.worker import bench_model
 from wgpui.worker.context import JobContext
 
 
 def run(context: JobContext) -> Result:
+    if "request" in context.job.request:
+        return bench_model.run(context)
     started, names = time.perf_counter(), context.job.request["ops"]
     machine, rows = describe_machine(), []
     with kernels.record(on_compile=context.compiling) as log:

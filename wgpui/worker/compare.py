@@ -22,7 +22,7 @@ def run(context: JobContext) -> Result:
     for side in sides:
         if side.optional and (absence := figures.absence(machine, side.family)):
             raise Refusal(absence)
-    with kernels.use(roomiest_family(*(asked[position] for position in POSITIONS))):
+    with kernels.use(roomiest_family(*(asked[position] for position in POSITIONS)), context.job.policy.precision):
         probes = load_probes(context, short=False)
     loaded = probes.loaded
 

@@ -53,7 +53,8 @@ def run(context: JobContext) -> Result:
 
 
 def _switch(context: JobContext, family: str) -> Switch:
-    return functools.partial(kernels.use, family, context.job.policy.precision)
+    """Native is the baseline, so it stays exact."""
+    return functools.partial(kernels.use, family, "exact" if family == "native" else context.job.policy.precision)
 
 
 def _timings(probes: Probes, families: dict[str, str]) -> Result:
@@ -70,7 +71,8 @@ def _same_tuning(context: JobContext, result: Result) -> Job | None:
 
     def identity(job: Job, found: Result) -> object:
         winners = [(row["op"], row["shape"], row["family"], row["config"]) for row in found["tuning"]["results"]]
-        return job.request["request"], job.policy, found["machine"]["device"], found["placement"], winners
+        exact = [check["exact"] for check in found["tuning"].get("precision", ())]
+        return job.request["request"], job.policy, found["machine"]["device"], found["placement"], winners, exact
 
     for job in context.store.recent("tune", state=State.DONE):
         readable = job.result["version"] == FORMATS["tune"].version

@@ -4,6 +4,7 @@ import wgpui_kernels as kernels
 from wgpui.panel.results import Result, stamped
 from wgpui.panel.stored_tuning import publish_listing
 from wgpui.worker.context import JobContext
+from wgpui_kernels import precision
 from wgpui_models.errors import Refusal
 
 
@@ -12,6 +13,7 @@ def run(context: JobContext) -> Result:
     result: Result = {"count": len(stored.entries())}
     if request["action"] == "reset":
         stored.reset()
+        precision.forget()
     elif request["action"] == "export":
         if not result["count"]:
             raise Refusal("There are no tuning results to export. Tune a model first.")

@@ -56,11 +56,9 @@ class Family:
 
     @cached_property
     def _source_hash(self) -> str:
-        specs = [spec for spec in map(importlib.util.find_spec, self.modules.values()) if spec and spec.origin]
-        # A module outside any package has all of site-packages for its folder.
-        return hash_sources(
-            {Path(str(spec.origin)).parent if spec.parent else Path(str(spec.origin)) for spec in specs}
-        )
+        specs = map(importlib.util.find_spec, self.modules.values())
+        files = {Path(spec.origin): bool(spec.parent) for spec in specs if spec and spec.origin}
+        return hash_sources({file.parent if in_package else file for file, in_package in files.items()})
 
 
 def hash_sources(places: set[Path]) -> str:

@@ -1,0 +1,22 @@
+"""What precision `fast` did to a job, in words. For the worker."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import wgpui_kernels as kernels
+from wgpui.panel.figures import NOTHING_IN_8_BITS
+from wgpui.panel.roofline import is_8bit
+from wgpui_models.loading import LoadedModel
+from wgpui_models.routing.eight_bit import check_of
+
+UNMEASURED = "Its error on this model is not measured yet: tune the model under fast."
+
+
+def fast_notes(loaded: LoadedModel, totals: Iterable[Mapping[str, Any]]) -> list[str]:
+    """`totals` are the recorder's, for the job. Empty under precision exact."""
+    if kernels.policy().precision == "exact":
+        return []
+    if not any(is_8bit(total["op"]) for total in totals):
+        return [NOTHING_IN_8_BITS]
+    checks = map(check_of, loaded.modules("denoiser").values())
+    return list(dict.fromkeys(f"Precision fast. {check.summary if check else UNMEASURED}" for check in checks))
