@@ -28,7 +28,9 @@ def run(context: JobContext) -> dict[str, Any]:
     observers = context.observers(loaded, request)
     load_seconds = time.perf_counter() - started
 
-    from wgpui_models.generation import generate  # after the load, whose progress line covers importing diffusers
+    # After the load, whose progress line covers importing diffusers.
+    from wgpui.panel.fast_error import fast_notes
+    from wgpui_models.generation import generate
 
     status = WorkerStatus.probe()
     settings, path = clip_settings.describe(job, loaded.spec, request, status.device), context.output(".mp4")
@@ -84,6 +86,6 @@ def run(context: JobContext) -> dict[str, Any]:
         "placement": str(loaded.plan),
         "expected_peak_vram": dict(loaded.plan.peaks),
         "vram_budget": loaded.plan.budget,
-        "notes": [*job.request["notes"], *clip.notes],
+        "notes": [*job.request["notes"], *clip.notes, *fast_notes(loaded, recording["totals"])],
         "kernel_notice": None if log.interpreted else status.notice(job.policy.family),
     }
