@@ -26,6 +26,7 @@ ANSWERS: dict[Any, Callable[..., Any]] = {
     Tensor.item: lambda _: 1,
     Tensor.tolist: lambda x: torch.ones(x.shape, dtype=x.dtype).tolist(),
     Tensor.numpy: lambda x: torch.ones(1, dtype=x.dtype).expand(x.shape).numpy(),
+    Tensor.nonzero: lambda x: torch.zeros(1, x.ndim, dtype=torch.long),  # a scheduler looks up its timestep
     torch.equal: lambda *_: True,
     torch.unique: lambda x, **_: (x.new_empty(2), torch.empty_like(x, dtype=torch.long)),  # clean tokens, and noisy
     F.scaled_dot_product_attention: lambda query, *_, **__: torch.empty_like(query),
