@@ -9,6 +9,7 @@ from wgpui_models import download as generators
 from wgpui_models.enhancer import catalog as enhancers
 from wgpui_models.enhancer.catalog import Enhancer
 from wgpui_models.errors import Refusal
+from wgpui_models.upscalers.catalog import KANDINSKY
 
 AnyModel = catalog.ModelSpec | Enhancer
 
@@ -41,5 +42,6 @@ def download(job: Job, progress: Callable[[str, int, int], None], cancelled: Cal
     if job.request.get("enhancer"):
         enhancers.download(enhancer := enhancers.resolve(job.request["model"]), progress, cancelled)
         return enhancer
-    generators.download(spec := catalog.resolve(job.request["model"]), progress, cancelled)
+    name = job.request["model"]
+    generators.download(spec := KANDINSKY if name == KANDINSKY.name else catalog.resolve(name), progress, cancelled)
     return spec

@@ -21,8 +21,10 @@ from wgpui_models.folders import INDEX, WEIGHT_SUFFIXES, read_json
 from wgpui_models.single_files.headers import Header, read_header
 from wgpui_models.single_files.recognition import LORA_KEY, PART_TITLES, Held, precision, recognise
 from wgpui_models.spec import ModelSpec
+from wgpui_models.upscalers import catalog as upscalers
+from wgpui_models.upscalers.files import architecture_of
 
-Kind = Literal["pipeline", "checkpoint", "denoiser", "text encoder", "VAE", "LoRA", "other"]
+Kind = Literal["pipeline", "checkpoint", "denoiser", "text encoder", "VAE", "LoRA", "upscaler", "other"]
 MAX_DEPTH = 6
 NOT_MODELS = {"custom_nodes", "node_modules", "site-packages", "python_embeded", "venv", "__pycache__"}
 DENOISER_FOLDERS = {"diffusion_models", "unet", "checkpoints"}  # of ComfyUI's models folder
@@ -119,7 +121,7 @@ def remove(name: str, folders: Iterable[Path] = ()) -> int:
         raise Refusal(f"{name} is not among the models on disk, so nothing was removed.")
     try:
         if found and not strategies:
-            return _remove_pipeline(found.path) if found.kind == "pipeline" else _unlink(found.path)
+            return _remove_pipeline(found.path) if found.path.is_dir() else _unlink(found.path)
         for strategy in strategies:
             strategy.execute()
         return sum(strategy.expected_freed_size for strategy in strategies)
@@ -168,6 +170,9 @@ def _in_repo(repo: CachedRepoInfo) -> Iterator[Found]:
     if main and row:
         problem = None if download.is_downloaded(row) else "It is not fully downloaded."
         yield _pipeline(row, main.snapshot_path, repo.size_on_disk, problem)
+    elif main and repo.repo_id == upscalers.KANDINSKY.repo:
+        problem = None if download.is_downloaded(upscalers.KANDINSKY) else "It is not fully downloaded."
+        yield _upscaler(upscalers.KANDINSKY, main.snapshot_path, repo.repo_id, repo.size_on_disk, problem)
     elif main and _is_ours(main.snapshot_path):
         yield replace(_folder(main.snapshot_path), name=repo.repo_id, title=repo.repo_id, size_bytes=repo.size_on_disk)
     paths = {file.blob_path: file.file_path for revision in repo.revisions for file in revision.files}
@@ -189,6 +194,10 @@ def _in_folder(folder: Path, depth: int, seen: set[Path]) -> Iterator[Found]:
     is_pipeline = (INDEX, False) in entries
     if is_pipeline and _is_ours(folder):
         yield _folder(folder)
+    elif is_pipeline:
+        with suppress(Refusal):
+            if spec := upscalers.resolve(str(folder)).pipeline:
+                yield _upscaler(spec, folder, spec.name, spec.size_bytes)
     for name, is_folder in entries:
         if is_folder and depth and not is_pipeline and name not in NOT_MODELS:
             yield from _in_folder(folder / name, depth - 1, seen)
@@ -207,6 +216,10 @@ def _pipeline(spec: ModelSpec, path: Path, size: int, problem: str | None = None
     return Found(
         spec.name, path, spec.title, size, "pipeline", "diffusers pipeline", spec.family, spec.licence, problem
     )
+
+
+def _upscaler(spec: ModelSpec, path: Path, name: str, size: int, problem: str | None = None) -> Found:
+    return Found(name, path, spec.title, size, "upscaler", "upscaler (Kandinsky 6)", None, spec.licence, problem)
 
 
 def _folder(path: Path) -> Found:
@@ -233,6 +246,8 @@ def _described(path: Path, size: int, _modified: int) -> Found:
         is_lora = LORA_KEY.search("\n".join(header.entries))
         found = replace(found, **(_lora(header) if is_lora else _weights(header)))
     except Refusal as refusal:
+        if architecture := architecture_of(path):
+            return replace(found, kind="upscaler", what=f"upscaler ({architecture})", family=architecture)
         return replace(found, problem=str(refusal))
     stated = (header.metadata.get(key) for key in ("modelspec.license", "general.license", "license"))
     licence = next((text.strip().partition("\n")[0] for text in stated if isinstance(text, str) and text.strip()), "")

@@ -16,12 +16,16 @@ from wgpui_models.errors import Cancelled, GenerationFailed, Refusal
 # All are imported to build the parser, so they leave torch and PyAV to their `run`.
 COMMANDS: dict[str, str] = {
     "generate": "wgpui.cli.generate",
+    "continue": "wgpui.cli.continue_clip",
+    "upscale": "wgpui.cli.upscale",
+    "export": "wgpui.cli.export",
     "compare": "wgpui.cli.compare",
     "tune": "wgpui.cli.tune",
     "bench": "wgpui.cli.bench",
     "models": "wgpui.cli.models",
     "doctor": "wgpui.cli.doctor",
     "info": "wgpui.cli.info",
+    "launcher": "wgpui.cli.launcher",
 }
 EXIT_CANCELLED = 130
 

@@ -11,6 +11,7 @@ JOB_KINDS: dict[str, str] = {
     "remove": "wgpui.worker.remove:run",
     "tune": "wgpui.worker.tune:run",
     "tuning_file": "wgpui.worker.tuning_file:run",
+    "upscale": "wgpui.worker.upscale:run",
 }
 
 # Imported while the app's worker has nothing to do, so that the first click does not wait seconds for diffusers.

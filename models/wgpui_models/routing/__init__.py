@@ -11,7 +11,7 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from wgpui_kernels import graphs
-from wgpui_models.routing import binding, filters, language
+from wgpui_models.routing import binding, filters, language, upscaler
 from wgpui_models.routing.binding import Routes, Unknown
 from wgpui_models.routing.language import static_cache
 
@@ -25,6 +25,8 @@ def _families() -> dict[type, Callable[[Any], Routes]]:
 
 def _routes(model: nn.Module) -> Routes:
     kind, known = type(model), _families()
+    if kind.__module__.startswith("spandrel."):
+        return upscaler.routes(model)
     if (folder := kind.__module__.removeprefix("transformers.models.").partition(".")[0]) in language.FAMILIES:
         known = known | importlib.import_module(f"{language.__name__}.{folder}").MODELS
     if kind not in known:

@@ -1,0 +1,89 @@
+"""Enlarge a video, keeping every frame and the sound."""
+
+import argparse
+from dataclasses import asdict
+
+from wgpui import finishing, units
+from wgpui.cli import options
+from wgpui.cli.follow import follow
+from wgpui.cli.models import ensure_downloaded
+from wgpui.cli.terminal import print_json, say, table
+from wgpui.home import Home
+from wgpui.jobs import JobStore
+from wgpui.media import EXPORTS
+from wgpui_models.errors import GenerationFailed, Refusal
+from wgpui_models.upscalers.catalog import BUILT_IN, LANCZOS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", type=options.typed_path, metavar="FILE")
+    parser.add_argument(
+        "--upscaler",
+        default=LANCZOS.name,
+        help=f"{', '.join(BUILT_IN)}, a name from --list, or a path; default: %(default)s, which adds no detail",
+    )
+    parser.add_argument("--scale", type=float, help="default: a model file's own, else 2")
+    parser.add_argument("--list", action="store_true", help="list the upscalers on this computer")
+    parser.add_argument("--vram", metavar="GB", help="the most to take, or auto; default: the app's setting, or auto")
+    options.add_policy_arguments(parser)
+    parser.add_argument("--output", metavar="FILE", help=f"where to put a copy: {', '.join(EXPORTS)}")
+    parser.add_argument("--yes", action="store_true", help="download the upscaler, if need be, without asking")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    home = Home.default()
+    if arguments.list:
+        return _list(home, arguments.json)
+    if arguments.file is None:
+        raise Refusal("Name the video to upscale, or give --list.")
+    output = None if arguments.output is None else options.writable_output(arguments.output, *EXPORTS)
+    if output is not None and output.exists() and arguments.file.exists() and output.samefile(arguments.file):
+        raise Refusal(f"{output} is the video itself. Give the result another name.")
+    planned = finishing.plan_upscale(arguments.file, _named(home, arguments.upscaler), arguments.scale)
+    policy, vram = options.policy_from(arguments, home), options.vram_from(arguments, home)
+    with JobStore(home) as store:
+        if planned.upscaler.downloadable:
+            ensure_downloaded(store, planned.upscaler.downloadable, arguments.yes)
+        rows = [
+            ("Upscaler", planned.upscaler.title),
+            ("Size", planned.shape),
+            *(("Note", one) for one in planned.notes),
+        ]
+        say(table(rows, indent="") + "\n")
+        job = follow(store, finishing.submit_upscale(store, planned, policy, vram, attended=True))
+
+    kept = home.absolute(job.result["video"])
+    if output is not None:
+        from wgpui.media.exporting import export
+
+        try:
+            export(kept, output)
+        except OSError as error:
+            raise GenerationFailed(f"{output} cannot be written: {error.strerror}. The video is at {kept}.") from error
+    if arguments.json:
+        files = {"video": str(output or kept), "recording": str(home.absolute(job.result["recording"]))}
+        about = {"format": "wgpui-upscale", "version": 1, "job": job.id, "policy": asdict(job.policy)}
+        return print_json(about | job.result | files)
+    for note in job.result["notes"][len(planned.notes) :]:
+        print(note)
+    print(f"Saved {output or kept} in {units.duration(job.result['stage_seconds']['upscale'])}")
+
+
+def _named(home: Home, typed: str) -> str:
+    """A model in the model folders may be given by its title."""
+    if typed in BUILT_IN or options.typed_path(typed).name != typed:
+        return typed
+    titles = (typed.lower(), options.typed_path(typed).stem.lower())
+    return next((one.name for one in finishing.upscalers(home) if one.title.lower() in titles), typed)
+
+
+def _list(home: Home, as_json: bool) -> None:
+    found = finishing.upscalers(home)
+    if as_json:
+        names = "name", "title", "description", "licence", "size_bytes"
+        listed = [{name: getattr(one, name) for name in names} for one in found]
+        return print_json({"format": "wgpui-upscalers", "version": 1, "upscalers": listed})
+    rows = [(one.name if one.name in BUILT_IN else one.title, one.licence, one.description) for one in found]
+    print(table([("UPSCALER", "LICENCE", "WHAT IT DOES"), *rows], indent=""))
+    print("\nTo list model files of your own, add their folder: models --add-folder FOLDER")
