@@ -1,29 +1,30 @@
-"""Serves the pages on 127.0.0.1, with a supervised worker behind them."""
+"""Serves the pages and the API, with supervised workers behind them."""
 
 import os
-import signal
+import socket
 import tempfile
-import time
-import webbrowser
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
+from threading import Event
 
 import gradio as gr
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wgpui.home import Home
 from wgpui.jobs import JobStore
 from wgpui.jobs.recovery import adopt_orphans
-from wgpui.media.images import MAX_FILE_BYTES
+from wgpui.ui import guards
 from wgpui.ui.pages import STYLESHEETS, build_app
-from wgpui.ui.services import Services
+from wgpui.ui.playback import WebmForQt
+from wgpui.ui.services import MAX_UPLOAD_BYTES, Services
 from wgpui.worker.supervisor import Supervisor
 from wgpui_models.errors import Refusal
 
-HOST = "127.0.0.1"
+Address = IPv4Address | IPv6Address
+LOOPBACK = IPv4Address("127.0.0.1")
 # Both fonts ship inside Gradio, so the page asks no other host for anything. Their weight 600 lacks most letters.
 THEME = gr.themes.Default(
     primary_hue="indigo",
@@ -34,51 +35,44 @@ THEME = gr.themes.Default(
 ).set(button_primary_background_fill="*primary_600", button_primary_background_fill_hover="*primary_500")
 
 
-class NoRelay:
-    """Gradio's file routes also take a web address, which they fetch and pass on. wgpui serves only its own files."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        relayed = "://" in scope.get("path", "")
-        await (PlainTextResponse("Not allowed.", 403) if relayed else self.app)(scope, receive, send)
-
-
-def serve(home: Home, port: int | None, open_browser: bool) -> None:
-    """Runs until Ctrl-C or SIGTERM."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        suppress(KeyboardInterrupt),
-        JobStore(home) as store,
-        tempfile.TemporaryDirectory(prefix="wgpui-", ignore_cleanup_errors=True) as uploads,
-    ):
+@contextmanager
+def serving(home: Home, port: int | None, listen: Address | None, password: str | None) -> Iterator[str]:
+    """Gives the address of the page. `listen` needs a password."""
+    with JobStore(home) as store, tempfile.TemporaryDirectory(prefix="wgpui-", ignore_cleanup_errors=True) as temporary:
         # Gradio serves all of its upload folder, which by default it shares with every other Gradio app.
-        os.environ["GRADIO_TEMP_DIR"] = uploads
-        os.environ["GRADIO_EXAMPLES_CACHE"] = uploads
-        supervisor = Supervisor(store)
-        url = launch(build_app(Services(store, supervisor)), home, port)
+        uploads = Path(temporary).resolve()
+        os.environ["GRADIO_TEMP_DIR"] = os.environ["GRADIO_EXAMPLES_CACHE"] = str(uploads)
+        supervisor, launched = Supervisor(store), Event()
+        app = build_app(Services(store, supervisor))
+        middleware = [Middleware(guards.OwnTraffic)]
+        if listen is None:  # keeps out a web site whose own name has been pointed at 127.0.0.1
+            middleware.append(Middleware(TrustedHostMiddleware, allowed_hosts=[str(LOOPBACK), "localhost"]))
+        if password is not None:
+            middleware.append(Middleware(guards.Password, password, launched))
+        url = launch(app, home, port, listen or LOOPBACK, [*middleware, Middleware(WebmForQt, home.outputs, uploads)])
+        launched.set()
         adopt_orphans(store)
         with supervisor:
-            print(f"wgpui is at {url} (Ctrl-C stops it). Results are saved in {home.outputs}", flush=True)
-            if open_browser:
-                webbrowser.open(url)
-            while True:
-                time.sleep(1)
+            yield url
 
 
-def launch(app: gr.Blocks, home: Home, port: int | None) -> str:
+def launch(
+    app: gr.Blocks, home: Home, port: int | None, address: Address = LOOPBACK, middleware: Sequence[Middleware] = ()
+) -> str:
     home.outputs.mkdir(exist_ok=True)
-    # The host check keeps out a web site whose own name has been pointed at 127.0.0.1.
-    guards = [Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"]), Middleware(NoRelay)]
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    try:  # Gradio would try a hundred ports there, for seconds each
+        socket.create_server((str(address), 0), family=family).close()
+    except OSError as error:
+        raise Refusal(f"{address} is not an address of this computer. --listen alone takes them all.") from error
     try:
         _, url, _ = app.launch(
-            server_name=HOST,
+            server_name=f"[{address}]" if address.version == 6 else str(address),
             server_port=port,
             share=False,
             allowed_paths=[str(home.outputs)],
-            max_file_size=MAX_FILE_BYTES,
-            app_kwargs={"middleware": guards},
+            max_file_size=MAX_UPLOAD_BYTES,
+            app_kwargs={"middleware": middleware},
             enable_monitoring=False,
             mcp_server=False,
             ssr_mode=False,

@@ -7,6 +7,7 @@ from wgpui.home import Home
 from wgpui.jobs import JobStore
 from wgpui.worker.supervisor import Supervisor
 
+MAX_UPLOAD_BYTES = 2 * 10**9  # each reader has its own, lower limit
 # Options for an event that only reads: no spinner, no waiting in line, not offered as an API.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "queue": False, "api_visibility": "private"}
 # For an event that can be refused: Gradio shows pop-up messages only for events that go through its queue.

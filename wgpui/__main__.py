@@ -1,0 +1,5 @@
+import sys
+
+from wgpui.cli import main
+
+sys.exit(main())
