@@ -3,25 +3,21 @@
 A request here needs no prompt, start image or track.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import wgpui_kernels as kernels
 from wgpui_models.families import Job, job_of
 from wgpui_models.loading import LoadedModel
 from wgpui_models.request import Request, settle
 from wgpui_models.routing import splitting
 from wgpui_models.spec import TRACK_FIELDS
 from wgpui_models.synthetic import noise
-
-NARROW = (torch.float16, torch.bfloat16)
+from wgpui_models.widening import stock_in_fp32, widen
 
 
 def denoiser_call(loaded: LoadedModel, request: Request) -> Callable[[], Tensor]:
@@ -38,7 +34,7 @@ def decode_call(loaded: LoadedModel, request: Request, latent_frames: int | None
 
 def denoiser_truth(loaded: LoadedModel, request: Request) -> Tensor:
     """What `denoiser_call` gives when the stock model computes in fp32, on the same weights and inputs."""
-    inputs = tree_map_only(Tensor, _widen, _denoiser_inputs(loaded, request))
+    inputs = tree_map_only(Tensor, widen, _denoiser_inputs(loaded, request))
     with stock_in_fp32():
         return _denoise(loaded, inputs)
 
@@ -82,40 +78,3 @@ def _denoiser_inputs(loaded: LoadedModel, request: Request) -> dict[str, Any]:
 def _latents(loaded: LoadedModel, job: Job, latent_frames: int | None) -> Tensor:
     shape = loaded.family.latent_shape(loaded.pipe, job)
     return noise(4, *shape)[:, :, :latent_frames].contiguous().to(loaded.device)
-
-
-def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in NARROW else value
-
-
-class _WidenWeights(TorchFunctionMode):
-    """Widens each weight as it is used: the model is left alone, and no fp32 copy of it has to fit in memory.
-
-    Elementwise arithmetic needs no help, since it promotes to the activations' fp32. A cast down to 16 bits,
-    which a model makes to suit its weights, is skipped.
-    """
-
-    LAYERS = frozenset({"linear", "conv1d", "conv2d", "conv3d", "layer_norm", "rms_norm", "group_norm"})
-    # Oobleck derives its filters and Snake's frequencies from weights alone, with no activation to promote them.
-    LAYERS |= {"conv_transpose1d", "_weight_norm", "exp"}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", None) in self.LAYERS:
-            return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
-        result = func(*args, **kwargs)
-        if func is Tensor.to and args[0].dtype is torch.float32 and result.dtype in NARROW:
-            return args[0].to(result.device)
-        return result
-
-
-@contextmanager
-def stock_in_fp32() -> Iterator[None]:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
-    try:
-        with torch.no_grad(), kernels.use("stock"), _WidenWeights():
-            yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before

@@ -158,7 +158,7 @@ def test_tuning_returns_the_worst_layers_until_the_call_holds_the_rule(name, tim
     truth, stock = work.widened()(), work()
     route(work.model)
     assert eight_bit.check_of(work.model) is None
-    assert error(under_fast(work)[0], truth) > times * error(stock, truth)
+    assert error(under_fast(work)[0], truth) > 2 * error(stock, truth)
     report = tune(work)
     (check,) = report.precision
     assert {"linear", "linear_8bit", "attention", "attention_8bit"} <= {result.op for result in report.results}

@@ -98,10 +98,7 @@ ATTENTION_8BIT = Op(
         "a token short of the block, a norm for each head of 24": _case(1, 127, 1, 24, "head"),
         "half-split, tables per head": _case(2, 9, 2, 64, rope="half-split", own=True),
     },
-    benchmarks={
-        "Wan 1.3B": _case(1, 32_760, 12, 128),
-        "Kandinsky Lite": _case(1, 47_616, 28, 64, "head"),
-    },
+    benchmarks={"Wan 1.3B": _case(1, 32_760, 12, 128)},
     families={"triton": f"{__name__}.host"},
     tolerance=FAST_ERROR,
 )

@@ -31,10 +31,10 @@ def _native(
     x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     rows, scales = x.reshape(-1, x.shape[-1]), x_scales.reshape(-1, 1)
-    if x.is_cuda and x.dtype == FP8:  # with a scale for each row, bf16 is the one result that every version gives
+    if not x.is_cpu and x.dtype == FP8:  # with a scale for each row, bf16 is the one result that every version gives
         bias = bias if bias is None or bias.dtype == torch.bfloat16 else bias.bfloat16()
         out = torch._scaled_mm(rows, weight.T, scales, dense(weight_scales).T, bias, None, torch.bfloat16, True)
-    elif x.is_cuda and len(rows) >= FEWEST_INT8_ROWS:
+    elif not x.is_cpu and len(rows) >= FEWEST_INT8_ROWS:
         out = _scaled(torch._int_mm(rows, weight.T), scales, weight_scales, bias)
     else:
         out = _reference(rows, scales, weight, weight_scales, bias, dtype)
@@ -87,10 +87,7 @@ LINEAR_8BIT = Op(
         "a row past the tile, a ragged depth": _case(1, 129, 144, 160),
         "a row short of the tile, no bias": _case(2, 63, 128, 16, biased=False),
     },
-    benchmarks={
-        "Wan 1.3B feed-forward in": _case(1, 32_760, 1536, 8960),
-        "Wan 1.3B feed-forward out": _case(1, 32_760, 8960, 1536),
-    },
+    benchmarks={"Wan 1.3B feed-forward in": _case(1, 32_760, 1536, 8960)},
     families={"triton": "wgpui_kernels.ops.linear.eight_bit_host"},
     tolerance=0.02,  # its inputs are rounded already, but fp8 tensor cores keep only about 14 bits of a sum
 )
