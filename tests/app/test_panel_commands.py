@@ -57,11 +57,16 @@ def test_the_commands_work_on_a_server_with_no_web_libraries(home, bare, tmp_pat
     assert "gated_add" in benchmark
     assert "Triton was unavailable (no GPU" in benchmark
 
+    assert main(["bench", *map(str, model), "--compile", "none", "--output", str(tmp_path / "models.md")]) == 0
+    assert "layers in 8 bits" in capsys.readouterr().out
+    assert "(<models.svg>)" in (tmp_path / "models.md").read_text()
+    assert (tmp_path / "models.svg").read_text().count(">Fast<") == 1
+
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["compare", "--quick", "--left", "cuda"], "no side named 'cuda'"),
+        (["compare", "--quick", "--left", "opencl"], "no side named 'opencl'"),
         (["compare", "--quick", "--left", "Tuned"], "Both sides are Tuned Triton"),
         (["compare", "--prompt", "red", "--rounds", "0"], "from 1 to 9 times"),
         (["compare"], "The prompt is empty"),
@@ -70,6 +75,11 @@ def test_the_commands_work_on_a_server_with_no_web_libraries(home, bare, tmp_pat
         (["tune", "--width", "100000"], "Width must be a number from 1 to"),
         (["tune", "--import", "absent.json"], "absent.json does not exist"),
         (["bench", "convolution"], "no op named 'convolution'"),
+        (["bench", "conv", "--model", "starter-video"], "not both"),
+        (["bench", "--output", "models.md"], "give --model too"),
+        (["bench", "--model", "starter-video", "--output", "models.svg"], "must end in .md"),
+        (["bench", "--model", "starter-video", "--model", "qwen3.5-0.8b"], "is a prompt enhancer"),
+        (["tune", "--precision", "fp8"], "unknown precision 'fp8'"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_queued(home, capsys, arguments, cause):
