@@ -10,8 +10,9 @@ from wgpui.ui.services import QUIET
 from wgpui_models import presets
 from wgpui_models.catalog import OPTIONS, ModelSpec, resolve
 from wgpui_models.errors import Refusal
+from wgpui_models.request import Request
 
-WHOLE_NUMBERS = ("width", "height", "frames", "steps", "seed", "tempo")
+WHOLE_NUMBERS = ("width", "height", "frames", "steps", "seed", "seeds", "tempo")
 SETTINGS_TITLE = "More settings"  # for video and audio alike: Gradio misses a new title on a tab not yet shown
 
 
@@ -74,6 +75,10 @@ class ClipControls:
         numbers = {name: parse_number(name, typed[name]) for name in self.boxes if _has_box(spec, name)}
         return numbers | {"options": {name: typed[name] for name in self.radios if spec.offers(name)}}
 
+    def values(self, request: Request) -> dict[str, Any]:
+        options = {name: request.options.get(name, OPTIONS[name].default) for name in self.radios}
+        return options | {name: typed_number(getattr(request, name)) for name in self.boxes}
+
 
 def _has_box(spec: ModelSpec, name: str) -> bool:
     """A video's length is typed as frames."""
@@ -82,6 +87,11 @@ def _has_box(spec: ModelSpec, name: str) -> bool:
 
 def _default(spec: ModelSpec, name: str) -> str:
     return "random" if name == "seed" else f"{getattr(spec.defaults, name):g}"
+
+
+def typed_number(number: float | None) -> str:
+    """With every digit, which a seed needs."""
+    return "" if number is None else str(number).removesuffix(".0")
 
 
 def parse_number(name: str, text: str | None) -> float | None:
@@ -93,7 +103,13 @@ def parse_number(name: str, text: str | None) -> float | None:
             return parse(text)
         except ValueError:
             continue
-    example = "48" if name in WHOLE_NUMBERS else "0.5, with a point" if name == "strength" else "4.5, with a point"
+    example = (
+        "48"
+        if name in WHOLE_NUMBERS
+        else "0.5, with a point"
+        if name in ("strength", "step_skipping")
+        else "4.5, with a point"
+    )
     raise Refusal(
         f"{name.replace('_', ' ').capitalize()} must be a plain number, such as {example}, not “{text[:40]}”."
     )

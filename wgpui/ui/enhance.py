@@ -3,7 +3,7 @@
 import difflib
 import re
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -43,6 +43,12 @@ class Session:
     running: int | None = None  # a job
     awaiting_download: str | None = None  # a field
     choosing: bool = False  # the picker is open
+
+    @classmethod
+    def of(cls, request: Request, enhanced: Mapping[str, dict[str, Any]]) -> "Session":
+        """For a stored request, so that a rewrite in it keeps its origin and can be undone."""
+        names = enhanced.keys() & {"prompt", "lyrics"}
+        return cls({name: [Take(enhanced[name]["original"], getattr(request, name), enhanced[name])] for name in names})
 
     def source(self, name: str, text: str) -> str:
         """Enhancing an untouched rewrite again is another take on the same idea."""
@@ -85,7 +91,7 @@ class Enhance:
             cancel, undo = (gr.Button(text, visible=False, **small) for text in ("Cancel", "Undo"))
             if not self.rows:
                 self.toggle = gr.Button(_with(catalog.DEFAULT.title), **small, elem_id="choose-enhancer")
-            status = gr.HTML(apply_default_css=False, scale=1, min_width=160)
+            status = gr.HTML(apply_default_css=False, scale=1, min_width=260)
         self.rows[name] = _Row(box, start, cancel, undo, status)
 
     def add_picker(self) -> None:
@@ -129,7 +135,19 @@ class Enhance:
         self.download.click(download, given, outputs, **STREAMING)
         self.chosen.change(self._about, self.chosen, about, trigger_mode="always_last", **QUIET)
         self.chosen.input(self._remember, self.chosen, None, **ACTION)
-        app.load(self._restore, self.session, [self.chosen, *outputs], **QUIET)
+        app.load(self._restore, None, [self.session, self.chosen, *outputs], **QUIET)
+
+    @property
+    def undoing(self) -> list[Any]:
+        return [self.session, *(part for row in self.rows.values() for part in (row.undo, row.status))]
+
+    def showing(self, session: Session) -> Changes:
+        """The changes to `undoing` that make this the tab's session."""
+        changes: Changes = {self.session: session}
+        for name, row in self.rows.items():
+            takes = session.takes.get(name)
+            changes |= {row.undo: gr.update(visible=bool(takes)), row.status: _credit(takes[-1]) if takes else ""}
+        return changes
 
     def _enhance(self, name: str, session: Session, chosen: str, request: Request) -> Iterator[Changes]:
         if session.running is not None:
@@ -211,7 +229,7 @@ class Enhance:
         with markup.refusals_shown():
             save_preferences(self.services.home, enhancer=chosen or None)
 
-    def _restore(self, session: Session) -> Changes:
+    def _restore(self) -> Changes:
         """The page opens on the last job's prompt, so a rewrite in it can still be undone."""
         try:
             changes: Changes = {self.chosen: enhancing.usual_enhancer(self.services.home)}
@@ -219,11 +237,9 @@ class Enhance:
             changes = {self.chosen: catalog.DEFAULT.name}
         for job in self.services.store.recent("generate", limit=1):
             if origin := job.request.get("enhanced", {}).get("prompt"):
-                session.takes["prompt"] = [take := Take(origin["original"], job.request["request"]["prompt"], origin)]
-                changes |= {
-                    self.rows["prompt"].undo: gr.update(visible=True),
-                    self.rows["prompt"].status: _credit(take),
-                }
+                changes |= self.showing(
+                    Session.of(Request(prompt=job.request["request"]["prompt"]), {"prompt": origin})
+                )
         return changes | self._about(changes[self.chosen])
 
 

@@ -1,6 +1,7 @@
 """The line that says, before a job starts, how it will be fitted into the GPU's memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gradio as gr
@@ -9,11 +10,12 @@ from markupsafe import Markup
 from wgpui import fitting
 from wgpui.generation import Plan
 from wgpui.ui import markup
-from wgpui.ui.services import ACTION, QUIET, Services
-from wgpui.worker.status import read_status
+from wgpui.ui.live import watch
+from wgpui.ui.services import ACTION, Services
+from wgpui.worker.status import WorkerStatus, read_status
 from wgpui_models.errors import Refusal
 
-POLL_SECONDS = 2
+PLANNING = Markup('<p class="plan"><strong>VRAM:</strong> working out the plan…</p>')
 
 
 class FitLine:
@@ -26,13 +28,14 @@ class FitLine:
     def follow(self, triggers: Sequence[Any], inputs: Sequence[Any], plan: Callable[..., tuple[object, str]]) -> None:
         """`plan(*inputs)` gives the job's plan, and the kernel family that must fit."""
 
-        def show(*values: Any) -> dict[str, Any]:
-            try:
-                planned, family = plan(*values)
-            except Refusal:  # the line above names the cause
-                return gr.update(visible=False)
-            text = self._describe(planned, family) if isinstance(planned, Plan) else ""
-            return gr.update(value=text, visible=bool(text))
+        def show(*values: Any) -> Iterator[dict[str, Any]]:
+            text = Markup()
+            with suppress(Refusal):  # the line above names the cause
+                (planned, family), status = plan(*values), read_status(self.services.home)
+                if isinstance(planned, Plan) and status and (status.vram_bytes is not None or planned.vram):
+                    yield gr.update(value=PLANNING, visible=True)
+                    text = _describe(status, planned, family)
+            yield gr.update(value=text, visible=bool(text))
 
         gr.on(list(triggers), show, list(inputs), self.line, trigger_mode="always_last", **ACTION)
 
@@ -42,25 +45,17 @@ class FitLine:
         if isinstance(planned, Plan) and status and status.vram_bytes is not None:
             fitting.preview(status, planned.spec, planned.request, planned.vram, family)
 
-    def _describe(self, planned: Plan, family: str) -> Markup:
-        if (status := read_status(self.services.home)) is None:
-            return Markup()
-        label = "VRAM" if status.vram_bytes is not None else "VRAM, if there were a GPU"
-        try:
-            fitted = fitting.preview(status, planned.spec, planned.request, planned.vram, family)
-        except Refusal as refusal:
-            return markup.notice(f"{label}: {refusal}", "warning")
-        line = Markup('<p class="plan"><strong>{}:</strong> {}</p>')
-        return line.format(label, fitting.describe(fitted)) if fitted else Markup()
+
+def _describe(status: WorkerStatus, planned: Plan, family: str) -> Markup:
+    label = "VRAM" if status.vram_bytes is not None else "VRAM, if there were a GPU"
+    try:
+        fitted = fitting.preview(status, planned.spec, planned.request, planned.vram, family)
+    except Refusal as refusal:
+        return markup.notice(f"{label}: {refusal}", "warning")
+    line = Markup('<p class="plan"><strong>{}:</strong> {}</p>')
+    return line.format(label, fitting.describe(fitted)) if fitted else Markup()
 
 
-def vram_changed(services: Services) -> gr.Number:
-    """A hidden field that changes when the worker comes up, and when other programs take or free VRAM."""
-    field = gr.Number(visible="hidden")
-
-    def current() -> int | None:
-        status = read_status(services.home)
-        return (status.vram_bytes or 0) if status else None
-
-    gr.Timer(POLL_SECONDS).tick(current, None, field, **QUIET)
-    return field
+def vram_changed(services: Services) -> Any:
+    """A trigger that fires when the worker comes up, and when other programs take or free VRAM."""
+    return watch(lambda: (status := read_status(services.home)) and (status.vram_bytes or 0), seconds=2)

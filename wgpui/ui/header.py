@@ -1,39 +1,35 @@
-"""The line above every page: the device in use, and anything that keeps jobs slow or from running."""
+"""The line above every page: the device in use, the queue, and anything that keeps jobs slow or from running."""
 
-from typing import Any
-
-import gradio as gr
 from markupsafe import Markup
 
+from wgpui import units
+from wgpui.jobs import State
 from wgpui.ui import markup
-from wgpui.ui.services import QUIET, Services
+from wgpui.ui.live import live
+from wgpui.ui.services import Services
 from wgpui.worker.status import read_status
 
-POLL_SECONDS = 2
+STARTING = "Starting the worker…"
 
 
-def build(services: Services, app: gr.Blocks) -> None:
-    header = gr.HTML(_header("Starting the worker…"), apply_default_css=False, elem_id="header")
-    shown = gr.State("")
-
-    def refresh(old: str) -> tuple[Any, str]:
-        new = current_header(services)
-        return gr.skip() if new == old else new, new
-
-    gr.on([app.load, gr.Timer(POLL_SECONDS).tick], refresh, shown, [header, shown], **QUIET)
+def build(services: Services) -> None:
+    live(lambda _: current_header(services), value=_header(STARTING), seconds=2, elem_id="header")
 
 
 def current_header(services: Services) -> Markup:
+    counts = services.store.counts()
+    jobs = counts[State.QUEUED] + counts[State.RUNNING]
+    queue = "Queue paused" if services.store.paused() else f"{units.count(jobs, 'job')} to do" if jobs else ""
     if status := read_status(services.home):
         slow = status.triton_notice("auto")
-        return _header(status.device["name"]) + (markup.notice(slow) if slow else "")
+        return _header(status.device["name"], queue) + (markup.notice(slow) if slow else "")
     if trouble := services.supervisor.trouble:
-        return _header("No worker") + markup.notice(f"{trouble} Queued jobs are kept.", "error")
-    return _header("Starting the worker…")
+        return _header("No worker", queue) + markup.notice(f"{trouble} Queued jobs are kept.", "error")
+    return _header(STARTING, queue)
 
 
-def _header(device: str) -> Markup:
+def _header(device: str, queue: str = "") -> Markup:
     return Markup(
         '<header class="masthead"><h1>wgpui</h1><p>Video and music from a prompt, on your own GPU</p>'
-        '<span class="tag" id="device">{}</span></header>'
-    ).format(device)
+        '{}<span class="tag" id="device">{}</span></header>'
+    ).format(queue and Markup('<button class="tag" data-tab="Queue">{}</button>').format(queue), device)

@@ -10,10 +10,9 @@ from markupsafe import Markup
 
 from wgpui.jobs import Job, JobStore, State
 from wgpui.ui import markup
+from wgpui.ui.live import watch
 from wgpui.ui.services import ACTION, QUIET, Services
 
-POLL_SECONDS = 0.5
-LOOK_BACK = 5  # jobs
 LATEST: dict[str, Any] = {**QUIET, "trigger_mode": "always_last"}  # for a redraw, which must not miss the last change
 SAVE_FILE = "(url) => { Object.assign(document.createElement('a'), { href: url, download: '' }).click(); }"
 
@@ -95,15 +94,14 @@ def job_watch(
         if view and view.active_job is not None:
             services.store.cancel(view.active_job)
 
-    gr.Timer(POLL_SECONDS).tick(refresh, shown, [row, progress, outcome, shown, last_finished], **QUIET)
+    changed = watch(lambda: _current_view(services.store, kinds, success))
+    changed(refresh, shown, [row, progress, outcome, shown, last_finished], **LATEST)
     cancel.click(cancel_shown, shown, None, **QUIET)
     return last_finished
 
 
 def _last_to_end(store: JobStore, kinds: Sequence[str]) -> Job | None:
-    """Not always the newest: a job that is cancelled in the queue ends before the one ahead of it."""
-    ended = [job for job in store.recent(*kinds, limit=len(store.active()) + LOOK_BACK) if not job.active]
-    return max(ended, key=lambda job: job.finished_at or 0, default=None)
+    return next(iter(store.ended(*kinds, limit=1)), None)
 
 
 def _current_view(store: JobStore, kinds: Sequence[str], success: Callable[[Job], Markup]) -> _View:
@@ -128,5 +126,5 @@ def last_ended(services: Services) -> gr.Number:
         job = _last_to_end(services.store, ())
         return job.finished_at if job else None
 
-    gr.Timer(2 * POLL_SECONDS).tick(newest, None, field, **QUIET)
+    watch(newest, seconds=1)(newest, None, field, **LATEST)
     return field

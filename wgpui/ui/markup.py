@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 from urllib.parse import quote
 
 import gradio as gr
+import jinja2
 from markupsafe import Markup, escape
 
+from wgpui import units
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore, State
 from wgpui.jobs.status_text import status_text
@@ -46,6 +49,19 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequ
     )
 
 
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def render(template: str, **values: Any) -> Markup:
+    return Markup(_templates.get_template(f"{template}.html").render(values, units=units, table=table))
+
+
 def output_url(home: Home, stored_path: str) -> str:
     """The address of a file under the home's outputs folder."""
     return f"/gradio_api/file={quote(home.absolute(stored_path).as_posix())}"
@@ -64,7 +80,9 @@ def job_status(store: JobStore, job: Job) -> Markup:
         return Markup()
     if job.state is State.CANCELLED:
         return notice("Cancelled.")
-    detail = Markup("<details><summary>Technical details</summary><pre>{}</pre></details>").format(job.error_detail)
+    detail = Markup("<details data-key='detail'><summary>Technical details</summary><pre>{}</pre></details>").format(
+        job.error_detail
+    )
     text = Markup("<strong>{}.</strong> {}{}").format(
         job.state.capitalize(), job.error, detail if job.error_detail else ""
     )

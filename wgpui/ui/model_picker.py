@@ -1,5 +1,6 @@
 """Choosing a model: the list, a folder or hub id, what the model is, and its download."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -38,7 +39,7 @@ class ModelPicker:
     def __init__(self, services: Services, with_enhancers: bool = False) -> None:
         self.services, self.with_enhancers = services, with_enhancers
         self.base, self.name = (gr.Textbox(STARTER.name, visible="hidden") for _ in range(2))
-        self.preset = gr.Textbox("", visible="hidden")
+        self.preset, self.looked_at = gr.Textbox("", visible="hidden"), gr.Number(visible="hidden")
         with gr.Group():
             self.listed = gr.Dropdown(self._choices([]), value=STARTER.name, label="Model", filterable=False)
             self.typed = gr.Textbox(
@@ -72,8 +73,9 @@ class ModelPicker:
             return ""
 
         shown = [self.name, self.listed, self.typed, self.card, self.download, *self.own.parts]
-        # The arguments of an event that looks at the disk again, as after a download.
-        self.refresh: dict[str, Any] = {"fn": self._show, "inputs": chosen, "outputs": shown, **LATEST}
+        # The arguments of an event that looks at the disk again, as after a download. It goes through the one event
+        # below, whose answers cannot overtake each other.
+        self.refresh: dict[str, Any] = {"fn": None, "outputs": self.looked_at, "js": "() => Date.now()"}
         # Not at each keystroke, or a half-typed id would be looked up on the hub. In the browser, so that a click on
         # Generate straight after typing already carries the new name.
         choose = f'(listed, typed) => listed === "{OTHER}" ? typed ?? "" : listed'
@@ -81,7 +83,7 @@ class ModelPicker:
         gr.on(events, None, [self.listed, self.typed], self.base, js=choose)
         self.listed.select(None, None, files, js="() => [[]]")
         self.card.click(choose_from_card, None, self.base, **QUIET)
-        gr.on([field.change for field in chosen], **self.refresh)
+        gr.on([field.change for field in (*chosen, self.looked_at)], self._show, chosen, shown, **LATEST)
         self.download.click(start_download, chosen, None, **ACTION)
         inputs = [self.name, *self.own.fields.values()]
         gr.on([field.change for field in inputs], preset, inputs, self.preset, **LATEST)
@@ -106,7 +108,7 @@ class ModelPicker:
         return library.choose(base, files or (), fp8=fp8, folders=collection.folders(self.services.home))
 
     def _choices(self, found: Sequence[Found]) -> list[tuple[str, str]]:
-        models = [one for one in found if one.kind in ("pipeline", "checkpoint", "denoiser") and not one.problem]
+        models = [one for one in found if is_model(one)]
         return [
             *((spec.title, spec.name) for spec in (*STARTERS, *REAL_MODELS)),
             *((one.title, one.name) for one in models if one.name not in CATALOG),
@@ -133,6 +135,10 @@ class ModelPicker:
         changes[self.listed] = gr.update(choices=choices, value=base if is_listed else OTHER)
         changes[self.typed] = gr.update(visible=False) if is_listed else gr.update(value=base, visible=True)
         return changes | (self.own.offered(spec, found) if base else {})
+
+
+def is_model(found: Found) -> bool:
+    return found.kind in ("pipeline", "checkpoint", "denoiser") and not found.problem
 
 
 def download_offer(spec: AnyModel) -> dict[str, Any]:
@@ -169,7 +175,8 @@ def model_card(spec: AnyModel) -> Markup:
 def access_notice(spec: AnyModel) -> Markup:
     if not (spec.gated and spec.repo):
         return Markup()
-    return markup.notice(Markup(urlize(how_to_gain_access(spec.repo), rel="noreferrer", target="_blank")))
+    linked = urlize(how_to_gain_access(spec.repo), rel="noreferrer", target="_blank")
+    return markup.notice(Markup(re.sub("`(.+?)`", r"<code>\1</code>", linked)))
 
 
 def _words(spec: ModelSpec) -> Markup:
@@ -183,8 +190,9 @@ def _words(spec: ModelSpec) -> Markup:
 
 
 def _real_models(medium: str) -> Markup:
-    button = Markup('<button type="button" data-model="{}" title="{}">{} <span>{:.0f} GB</span></button>')
-    return Markup('<h3>For any other prompt, a real model</h3><div class="real-models">{}</div>').format(
+    button = Markup('<button type="button" data-model="{}" title="{}">{} <span>{:.0f} GB</span></button> ')
+    listed = '<details class="real-models"><summary>For any other prompt, choose a real model</summary>{}</details>'
+    return Markup(listed).format(
         markup.join(
             button.format(spec.name, spec.description, spec.title, spec.size_bytes / 1e9)
             for spec in REAL_MODELS

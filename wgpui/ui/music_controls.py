@@ -9,12 +9,13 @@ import gradio as gr
 from wgpui import any_model
 from wgpui.media.lyrics import read_lyrics
 from wgpui.ui import markup
-from wgpui.ui.clip_controls import parse_number
+from wgpui.ui.clip_controls import parse_number, typed_number
 from wgpui.ui.enhance import Enhance
 from wgpui.ui.services import ACTION, QUIET
 from wgpui_models.catalog import ModelSpec
 from wgpui_models.errors import Refusal
 from wgpui_models.music import DEFAULT_LANGUAGE, LANGUAGES, TASKS
+from wgpui_models.request import Request
 
 TASK_NUMBERS = {"cover": ("strength",), "repaint": ("repaint_start", "repaint_end")}
 LYRICS_HINT = "[verse]\nWords in any script, a line at a time\n[chorus]\nLeave this empty for an instrumental"
@@ -85,3 +86,13 @@ class MusicControls:
             found |= {name: typed[name] for name in ("track", "task")}
             found |= {name: parse_number(name, typed[name]) for name in TASK_NUMBERS[typed["task"]]}
         return found
+
+    def values(self, request: Request) -> dict[str, Any]:
+        numbers = ("tempo", *(name for names in TASK_NUMBERS.values() for name in names))
+        return {name: typed_number(getattr(request, name)) for name in numbers} | {
+            "lyrics": request.lyrics or "",
+            "language": request.language if request.language in LANGUAGES else DEFAULT_LANGUAGE,
+            "key": request.key or "",
+            "track": request.track,
+            "task": request.task if request.task in TASKS else "cover",
+        }

@@ -1,6 +1,7 @@
 """The controls for the user's single files and LoRAs. They show only for a model that takes them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,18 @@ import gradio as gr
 from markupsafe import Markup
 
 from wgpui.any_model import AnyModel
-from wgpui.ui.clip_controls import parse_number
+from wgpui.ui.clip_controls import parse_number, typed_number
 from wgpui.ui.kernels_widgets import section
 from wgpui.ui.services import QUIET
 from wgpui_models import presets
-from wgpui_models.catalog import STARTERS, ModelSpec
+from wgpui_models.catalog import STARTERS, ModelSpec, resolve
 from wgpui_models.errors import Refusal
 from wgpui_models.library import Found
 from wgpui_models.loras import Lora
 from wgpui_models.single_files.recognition import FAMILY_TITLES
 
 LORA_ROWS = 8
+TITLE, FP8_TITLE = "LoRAs, your own files and fp8", "Weights in fp8"
 NO_LORA, BY_NAME = "None", "(by name)"
 EXPERTS = [("By its name", BY_NAME), ("High noise", "high"), ("Low noise", "low"), ("Both", "both")]
 PRESETS = [
@@ -42,9 +44,7 @@ class OwnFiles:
     def __init__(self) -> None:
         self.fields: dict[str, Any] = {}
         self.rows: list[gr.Row] = []
-        with gr.Accordion(
-            "LoRAs, your own files and fp8", open=False, visible=False, elem_classes="own-files"
-        ) as self.panel:
+        with gr.Accordion(TITLE, open=False, visible=False, elem_classes="own-files") as self.panel:
             with gr.Column() as self.for_files:
                 self._add_loras()
                 self.fields["files"] = gr.Dropdown(
@@ -77,7 +77,7 @@ class OwnFiles:
                 )
             self.rows.append(row)
         self.fields["preset"] = gr.Dropdown(
-            PRESETS, label="Preset", info="Steps and guidance for distilled weights.", filterable=False
+            PRESETS, label="Distillation", info="The steps and guidance that distilled weights need.", filterable=False
         )
 
     @property
@@ -87,12 +87,18 @@ class OwnFiles:
     def offered(self, spec: AnyModel | None, found: Sequence[Found]) -> dict[Any, Any]:
         """With no `spec`, the model may only lack a second file, or have a wrong one."""
         if spec and not takes_files(spec):
-            return {self.panel: gr.update(visible=takes_fp8(spec)), self.for_files: gr.update(visible=False)}
+            return {
+                self.panel: gr.update(visible=takes_fp8(spec), label=FP8_TITLE),
+                self.for_files: gr.update(visible=False),
+            }
         model = spec if isinstance(spec, ModelSpec) else None
         usable = [one for one in found if one.family and not one.problem and (model is None or one.suits(model))]
         files = [(f"{one.title} · {one.what}", one.name) for one in usable if one.kind not in ("LoRA", "pipeline")]
         loras = [(NO_LORA, NO_LORA), *((_lora_title(one), one.name) for one in usable if one.kind == "LoRA")]
-        changes: dict[Any, Any] = {part: gr.update(visible=True) for part in (self.panel, self.for_files)}
+        changes: dict[Any, Any] = {
+            self.panel: gr.update(visible=True, label=TITLE),
+            self.for_files: gr.update(visible=True),
+        }
         changes[self.fields["files"]] = gr.update(choices=files)
         changes[self.fields["preset"]] = gr.update(visible=model is None or bool(presets.offered(model)))
         for at in range(LORA_ROWS):
@@ -122,12 +128,21 @@ class OwnFiles:
             return ""
 
     def restored(self, request: Mapping[str, Any]) -> dict[Any, Any]:
-        """A preset that may have come from a LoRA's name is left to do so again, or it would outlast that LoRA."""
-        loras, preset = list(request.get("loras", ()))[:LORA_ROWS], request.get("preset")
-        by_name = loras or preset not in presets.PRESETS
+        """A preset that a LoRA's name suggests is left to do so again, or it would outlast that LoRA."""
+        loras, preset = list(request.get("loras", ())), request.get("preset")
+        by_name = preset not in [value for _, value in PRESETS]
+        with suppress(Refusal):  # the model's card names the cause
+            active = [Path(lora["path"]) for lora in loras if lora["strength"] > 0]
+            by_name = by_name or preset == presets.chosen(resolve(request["model"]), None, active, [])
         changes: dict[Any, Any] = {self.fields["preset"]: BY_NAME if by_name else preset}
-        for at, lora in enumerate(loras):
-            values = {"lora": lora["path"], "strength": f"{lora['strength']:g}", "expert": lora["expert"] or BY_NAME}
+        for at in range(LORA_ROWS):
+            values = {"lora": NO_LORA, "strength": "", "expert": BY_NAME}
+            for lora in loras[at : at + 1]:
+                values = {
+                    "lora": lora["path"],
+                    "strength": typed_number(lora["strength"]),
+                    "expert": lora["expert"] or BY_NAME,
+                }
             changes |= {self.fields[f"{name}{at}"]: value for name, value in values.items()}
         return changes
 

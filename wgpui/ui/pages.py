@@ -1,28 +1,27 @@
-"""The tabs of the app, in order. A page is a `build(services, app, tab)` that lays it out and wires its events."""
+"""The tabs of the app, in order. Each page's `build` lays it out and wires its events."""
 
 from pathlib import Path
 
 import gradio as gr
 
 from wgpui.panel import html
-from wgpui.ui import compare, generate, header, kernels, kernels_tune, models
+from wgpui.ui import api, compare, generate, header, kernels, kernels_tune, library, models, queue
 from wgpui.ui.services import Services
 
-PAGES = [
-    ("Generate", generate.build),
-    ("Models", models.build),
-    ("Kernels", kernels.build),
-    ("Tune", kernels_tune.build),
-    ("Compare", compare.build),
-]
 STYLESHEETS = [*sorted(Path(__file__).parent.glob("*.css")), html.STYLESHEET]
 
 
 def build_app(services: Services) -> gr.Blocks:
     with gr.Blocks(title="wgpui", analytics_enabled=False, fill_width=True) as app:
-        header.build(services, app)
+        api.add_routes(services.store)  # first, or private handlers would take its names
+        header.build(services)
         with gr.Tabs(elem_id="pages"):
-            for title, build in PAGES:
+            with gr.Tab("Generate", id="generate") as tab:
+                filler = generate.build(services, app, tab)
+            for title, page in (("Queue", queue), ("Library", library), ("Models", models)):
+                with gr.Tab(title, id=title.lower()):
+                    filler.listen(page.build(services))
+            for title, page in (("Kernels", kernels), ("Tune", kernels_tune), ("Compare", compare)):
                 with gr.Tab(title, id=title.lower()) as tab:
-                    build(services, app, tab)
+                    page.build(services, app, tab)
     return app

@@ -1,0 +1,102 @@
+"""The Queue page, and the running job above the Generate page's result."""
+
+import time
+from functools import partial
+
+import gradio as gr
+from markupsafe import Markup
+
+from wgpui import units
+from wgpui.jobs import Job, JobStore, State
+from wgpui.jobs.store import MAX_QUEUE
+from wgpui.ui import markup
+from wgpui.ui.live import Actions, Data, Reply, View, live
+from wgpui.ui.models import NEWS_SECONDS
+from wgpui.ui.services import Services
+
+ROWS = 50
+BESIDE_THE_FORM = ("generate", "upscale", "download")
+
+
+def build(services: Services) -> gr.HTML:
+    store = services.store
+    live(lambda _: _running(store, brief=False), _actions(store), elem_id="queue-running")
+    return live(partial(_lists, store), _actions(store), seconds=1, elem_id="queue")
+
+
+def build_brief(services: Services) -> None:
+    live(lambda _: _running(services.store, brief=True), _actions(services.store), elem_id="now")
+
+
+def _running(store: JobStore, brief: bool) -> Markup:
+    active = store.active()
+    running = [job for job in active if job.state is State.RUNNING]
+    paused = store.paused()
+    shown = running or ([] if paused else active[:1])
+    return markup.render(
+        "running",
+        brief=brief,
+        jobs=shown,
+        any_running=bool(running),
+        waiting=len(active) - len(shown),
+        paused=paused,
+        news=_news(store, active) if brief else "",
+        status=partial(markup.job_status, store),
+        address=partial(markup.output_url, store.home),
+    )
+
+
+def _news(store: JobStore, active: list[Job]) -> Markup:
+    """How the last job ended, for a while, or until the user starts another."""
+    for job in store.ended(*BESIDE_THE_FORM, limit=1):
+        ended = job.finished_at or 0
+        if time.time() - ended < NEWS_SECONDS and all(other.created_at < ended for other in active):
+            if job.kind == "download" and job.state is State.DONE:
+                return markup.notice(f"{job.result['model_title']} is downloaded and ready.")
+            return markup.job_status(store, job)
+    return Markup()
+
+
+def _lists(store: JobStore, view: View) -> Markup:
+    waiting = [job for job in store.active() if job.state is State.QUEUED]
+    # Not an enhancer's, whose text only the tab that asked for it was waiting for.
+    unfinished = [job for job in store.needing_attention() if job.kind != "enhance"]
+    failed, cancelled = (
+        [job for job in unfinished if (job.state is State.CANCELLED) == wanted] for wanted in (False, True)
+    )
+    return markup.render(
+        "queue",
+        waiting=waiting,
+        most=MAX_QUEUE,
+        failed=failed,
+        cancelled=cancelled,
+        rows=None if view.get("all") else ROWS,
+    )
+
+
+def _actions(store: JobStore) -> Actions:
+    def cancel(data: Data) -> None:
+        store.cancel(int(data["job"]))
+
+    def cancel_waiting(_: Data) -> Reply:
+        return Reply(f"Cancelled {units.count(store.cancel_waiting(), 'job')}.")
+
+    def retry(data: Data) -> Reply:
+        for job in data["jobs"].split():
+            store.retry(int(job))
+        return Reply(f"Queued {units.count(len(data['jobs'].split()), 'job')} again.")
+
+    def dismiss(data: Data) -> None:
+        for job in data["jobs"].split():
+            store.dismiss(int(job))
+
+    def move(data: Data) -> None:
+        store.move(int(data["job"]), data["to"])
+
+    def pause(data: Data) -> None:
+        store.pause(now="now" in data)
+
+    def resume(_: Data) -> None:
+        store.resume()
+
+    return {action.__name__: action for action in (cancel, cancel_waiting, retry, dismiss, move, pause, resume)}
