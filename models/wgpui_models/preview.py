@@ -91,7 +91,15 @@ def colour_map(loaded: LoadedModel) -> Tensor:
     colours = functional.adaptive_avg_pool3d(clips[:, :, 1:], latents.shape[1:4]).movedim(1, -1).flatten(0, 3)
     inputs = functional.pad(latents.flatten(0, 3), (0, 1), value=1).double()
     penalty = RIDGE * len(inputs) * torch.diag(functional.pad(inputs[:, :-1].var(0), (0, 1)) + 1e-6)
-    return torch.linalg.solve(inputs.T @ inputs + penalty, inputs.T @ (127.5 * colours.double() + 127.5)).float()
+    wanted = 127.5 * colours.double() + 127.5
+    fitted = torch.linalg.solve(inputs.T @ inputs + penalty, inputs.T @ wanted)
+    # Where single latents do not tell the hue, as the starter's don't, grey is better than a wrong colour.
+    tells_hue = _hue_variance(inputs @ fitted - wanted) < _hue_variance(wanted) / 2
+    return (fitted if tells_hue else fitted.mean(1, keepdim=True).expand(-1, 3)).float()
+
+
+def _hue_variance(colours: Tensor) -> float:
+    return float((colours - colours.mean(1, keepdim=True)).var(0).sum())
 
 
 def _swatches(loaded: LoadedModel) -> Tensor:
