@@ -17,7 +17,7 @@ from wgpui_models import fields as checked
 from wgpui_models import library
 from wgpui_models.errors import Refusal
 from wgpui_models.plan import checked_vram
-from wgpui_models.request import Request
+from wgpui_models.request import PATH_FIELDS, Request
 
 FIELDS = [field.name for field in fields(Request)]
 FORMAT = {"format": "wgpui-job", "version": 1}
@@ -75,7 +75,7 @@ def _request(asked: Any, store: JobStore) -> Request:
     if unknown := sorted(asked.keys() - set(FIELDS)):
         raise Refusal(f"A request has no field {unknown[0][:80]!r}. Its fields are {', '.join(FIELDS)}.")
     given = {name: value for name, value in asked.items() if value is not None}
-    given |= {name: _uploaded(name, given[name]) for name in generation.PATH_FIELDS if name in given}
+    given |= {name: _uploaded(name, given[name]) for name in PATH_FIELDS if name in given}
     options = given.get("options", {})
     if not isinstance(options, dict) or not all(isinstance(value, str) for value in options.values()):
         raise Refusal('The options must be a dict of strings, such as {"stages": "2"}.')
@@ -84,7 +84,7 @@ def _request(asked: Any, store: JobStore) -> Request:
 
 
 def _uploaded(name: str, file: Any) -> str:
-    """A client may read only what it sent, and the server fetches no address for it."""
+    """A client may read only what it sent."""
     uploads = get_upload_folder()
     if isinstance(file, dict) and (path := checked.path(name, file.get("path")).resolve()).is_relative_to(uploads):
         return str(path)
@@ -96,6 +96,10 @@ def _job(store: JobStore, number: Any) -> Job:
 
 
 def _described(store: JobStore, job: Job) -> dict[str, Any]:
+    request = job.request.get("request")
+    if request and request.get("loras"):  # gradio_client would try to download whatever has a "path"
+        loras = [{key.replace("path", "file"): value for key, value in lora.items()} for lora in request["loras"]]
+        request = request | {"loras": loras}
     return FORMAT | {
         "job": job.id,
         "state": job.state.value,
@@ -103,7 +107,7 @@ def _described(store: JobStore, job: Job) -> dict[str, Any]:
         "text": status_text(store, job),
         "progress": {name: getattr(job.progress, name) for name in ("stage", "done", "total")},
         "error": job.error,
-        "request": job.request.get("request"),
+        "request": request,
         "policy": asdict(job.policy),
         "notes": list(dict.fromkeys([*job.request.get("notes", ()), *job.result.get("notes", ())])),
     }
