@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 
 from wgpui import __version__, units
-from wgpui.gpu import WorkerSlot, current_gpu
+from wgpui.gpu import WorkerSlot, current_gpu, visible_gpus
 from wgpui.home import Home
 from wgpui.jobs import JobStore
 from wgpui.media import AUDIO_SUFFIXES
@@ -28,6 +28,7 @@ from wgpui_models.sound import Sound
 REINSTALL = "Run `pip install -r requirements.txt`, or delete .venv and start run.sh (run.bat on Windows) again."
 LOW_DISK_BYTES = 2 * 10**9
 OPTIONAL_PACKAGES = {"gradio": "the web UI", "plotly": "the web UI", "pillow-heif": "HEIC start images"}
+EXTRAS = {"window": "pywebview", "upscale": "spandrel"}
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,12 @@ def _libraries() -> Iterator[Finding]:
             version(name)
         except PackageNotFoundError:
             yield Finding(name, "warning", f"Not installed. It is needed only for {purpose}.", f"pip install {name}")
+    for extra, name in EXTRAS.items():
+        try:
+            detail = f"{name} {version(name)}"
+        except PackageNotFoundError:
+            detail = f"Optional, and not installed. It comes with run.sh or run.bat, or pip install '.[{extra}]'."
+        yield Finding(f"extra: {extra}", "ok", detail)
 
 
 def _device_and_kernels() -> Iterator[Finding]:
@@ -143,11 +150,15 @@ def _starter() -> Iterator[Finding]:
 def _home() -> Iterator[Finding]:
     home = Home.default()
     with JobStore(home) as store:
-        waiting = len(store.active())
+        waiting, paused = len(store.active()), store.paused()
     yield _disk("home", home.root, "WGPUI_HOME")
-    slot = WorkerSlot(home, current_gpu())
-    state = "Running" if slot.occupied() else "Not running; it starts with the app or a command"
-    yield Finding("worker", "ok", f"{state}. Unfinished jobs: {waiting}. Log: {slot.log}")
+    if paused:
+        yield Finding("queue", "warning", f"{paused} Unfinished jobs: {waiting}.", "Resume it on the Queue page.")
+    for gpu in visible_gpus():
+        slot = WorkerSlot(home, gpu)
+        state = "Running" if slot.occupied() else "Not running; it starts with the app or a command"
+        name = "worker" if gpu == current_gpu() else f"worker: GPU {gpu}"
+        yield Finding(name, "ok", f"{state}. Unfinished jobs: {waiting}. Log: {slot.log}")
 
 
 def _settings() -> Iterator[Finding]:
