@@ -34,9 +34,12 @@ SCHEDULER_LATENTS = 6  # in fp32: earlier predictions and a multistep scheduler'
 class Needs:
     """One job's working memory in bytes. Each split and tile is run when it is first asked for."""
 
-    def __init__(self, sketch: Sketch, job: Job, has_source: bool, family: str, target: Target | None) -> None:
+    def __init__(
+        self, sketch: Sketch, job: Job, has_source: bool, family: str, target: Target | None, precision: str
+    ) -> None:
         """`family` is the kernels', and `target` None without Triton."""
         self.sketch, self.job, self.family, self.target = sketch, job, family, target
+        self.precision = precision if target and target.capability >= 80 else "exact"
         self.turns: dict[Turn, int] = defaultdict(int)  # but for the denoiser's own calls, and the decode
         self.filters: dict[Turn, int] = defaultdict(int)  # repacked in that turn, and kept while its part is on the GPU
         self.largest: dict[Split | None, int] = defaultdict(int)  # tensor in a denoiser call
@@ -54,7 +57,7 @@ class Needs:
         modules = nn.ModuleList(self.sketch.modules.values())
         filters.forget(modules)
         self._ledger = Ledger([*modules.parameters(), *modules.buffers(), *tensors_in(given)])
-        policy = kernels.use("stock" if self.family == "stock" else "auto")
+        policy = kernels.use("stock" if self.family == "stock" else "auto", self.precision)
         real_flex, flex.flex_attention = flex.flex_attention, self._flex_attention  # type: ignore[assignment]
         try:
             with policy, torch.no_grad(), torch.random.fork_rng([]), rehearsing(self._stand_in), self._ledger:
@@ -76,6 +79,13 @@ class Needs:
         reserved = self.family != "triton" and triton.reservation(self.target, op.large(*args), *args)
         return bool(reserved or triton.refusal(self.target, *args))
 
+    def _prepared(self, op: Op, args: Args) -> Any:
+        """An 8-bit op's launches hand rounded copies to one another."""
+        if not (op.tolerance and self.target):
+            return None
+        triton = op.kernels("triton")
+        return triton.prepare(triton.candidates(self.target, *args)[-1], *args)[0]
+
     def _stand_in(self, op: Op, args: Args) -> Any:
         """A kernel takes only its outputs. A native op also takes temporaries, which are counted once."""
         ledger = self._ledger
@@ -85,7 +95,7 @@ class Needs:
             self._flops += op.cost(*args).flops
         if key not in self._transients:
             before, ledger.peak = ledger.peak, ledger.live
-            outputs = op.native(*args) if self._is_native(op, args) else None
+            outputs = op.native(*args) if self._is_native(op, args) else self._prepared(op, args)
             self._transients[key], ledger.peak = ledger.peak - ledger.live, before
             del outputs
         with torch._C.DisableTorchFunction():

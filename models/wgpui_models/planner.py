@@ -39,6 +39,7 @@ class Card(NamedTuple):
     capability: int = 86
     triton: bool = True
     family: str = "auto"  # of kernels
+    precision: str = "exact"
 
     @property
     def target(self) -> Target | None:
@@ -56,7 +57,8 @@ def this_card(vram: float | None, held: int = 0) -> Card | None:
     limit = min(free + torch.cuda.memory_reserved(device) - DRIVER, cap, math.inf if vram is None else vram * GIB)
     major, minor = torch.cuda.get_device_capability(device)
     budget = int(limit) - (torch.cuda.memory_allocated(device) - held)
-    return Card(max(budget, 0), 10 * major + minor, isinstance(triton_target(device), Target), kernels.policy().family)
+    has_triton, policy = isinstance(triton_target(device), Target), kernels.policy()
+    return Card(max(budget, 0), 10 * major + minor, has_triton, policy.family, policy.precision)
 
 
 _lock = threading.RLock()  # a dry run changes the policy and the split, which hold for the whole process
@@ -82,8 +84,8 @@ def _needs(spec: ModelSpec, request: Request, card: Card, dtype: torch.dtype) ->
     if job.task:
         alike = replace(alike, task=job.task, repaint_end=job.seconds)
     has_source = request.has_pictures or bool(job.task) or spec.start_image == "required"
-    key = model, repr(alike), has_source, card.family, card.target
-    return _once(key, lambda: Needs(sketch, alike, has_source, card.family, card.target))
+    key = model, repr(alike), has_source, card.family, card.target, card.precision
+    return _once(key, lambda: Needs(sketch, alike, has_source, card.family, card.target, card.precision))
 
 
 def preview(

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -77,8 +76,7 @@ def _refused(errors: dict[str, float], measurements: Measurements, attention: Co
         for name, error in errors.items()
         if error > FAST_ERROR
     }
-    ratios = [a.elapsed_time(b) / b.elapsed_time(c) for a, b, c in measurements.attention_marks]
-    if ratios and statistics.median(ratios) >= 1:
+    if (ms := measurements.attention_ms) and ms[0] >= ms[1]:
         refused |= {name: "exact attention is as fast here" for name in errors if name in attention}
     return refused
 

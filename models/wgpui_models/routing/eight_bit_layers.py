@@ -21,6 +21,7 @@ from wgpui_kernels.ops.linear.torch_impl import APPROXIMATIONS
 from wgpui_kernels.ops.modulated_norm import norm_8bit
 from wgpui_kernels.ops.quantise import Rows, quantise_rows
 from wgpui_kernels.ops.rms_norm_rope import rms_norm_rope_
+from wgpui_kernels.timing import median_ms
 from wgpui_models.quantised import Fp8Linear
 
 
@@ -29,7 +30,7 @@ class Measurements:
     """Each selected layer runs both ways, and hands on its exact result."""
 
     squares: dict[str, Tensor] = field(default_factory=dict)  # by layer: of the difference and of the exact result
-    attention_marks: list[list[torch.cuda.Event]] = field(default_factory=list)  # before 8-bit, between, after exact
+    attention_ms: list[float] | None = None  # of the first layer, in 8 bits and exact
 
     def compare(self, name: str, rounded: Tensor, exact: Tensor) -> Tensor:
         lengths = [torch.linalg.vector_norm(each, dtype=torch.float32) for each in (rounded.sub_(exact), exact)]
@@ -37,7 +38,7 @@ class Measurements:
         return exact
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Selection:
     """The layers in 8 bits, with their names."""
 
@@ -111,22 +112,19 @@ def product(layer: nn.Module, base: nn.Module, like: Tensor, outputs: slice | No
 def attend(key_layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *operands: Tensor | None, **options: Any) -> Tensor:
     """As `attention_8bit`, but it may overwrite q and k where it is given their norms."""
     assert current is not None
-    measurements = current.measurements
+    measurements, out = current.measurements, attention_8bit(q, k, v, *operands, **options)
     if measurements is None or is_rehearsing():
-        return attention_8bit(q, k, v, *operands, **options)
-    marks = [_mark(q)]
-    out = attention_8bit(q, k, v, *operands, **options)
-    marks.append(_mark(q))
-    for heads, weight in zip((q, k), operands[:2], strict=False):
-        across_heads = weight is not None and len(weight) != q.shape[3]
-        rms_norm_rope_(heads, weight, *operands[2:], across_heads=across_heads, **options)
-    exact = attention(q, k, v)
-    if q.is_cuda:
-        measurements.attention_marks.append([*marks, _mark(q)])
-    return measurements.compare(current.attention[key_layer], out, exact)
+        return out
 
+    def exactly() -> Tensor:
+        for heads, weight in zip((q, k), operands[:2], strict=False):
+            across_heads = weight is not None and len(weight) != q.shape[3]
+            rms_norm_rope_(heads, weight, *operands[2:], across_heads=across_heads, **options)
+        return attention(q, k, v)
 
-def _mark(like: Tensor) -> Any:
-    if not like.is_cuda:
-        return None
-    return torch.cuda.current_stream(like.device).record_event(torch.cuda.Event(enable_timing=True))
+    exact = measurements.compare(current.attention[key_layer], out, exactly())
+    if q.is_cuda and measurements.attention_ms is None:
+        measurements.attention_ms = median_ms(
+            [lambda: attention_8bit(q, k, v, *operands, **options), exactly], q.device
+        )
+    return exact

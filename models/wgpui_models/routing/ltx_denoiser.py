@@ -10,10 +10,13 @@ from diffusers.utils import apply_lora_scale
 from torch import Tensor, nn
 
 from wgpui_kernels.ops.linear import linear
+from wgpui_models.routing import eight_bit_layers as eight_bit
+from wgpui_models.routing import splitting
 from wgpui_models.routing.backends import attention_for
 from wgpui_models.routing.binding import RoutedProcessor, Routes, routed, runs_stock
 from wgpui_models.routing.denoiser import attend, core_for, denoiser_routes
 from wgpui_models.routing.eight_bit import in_8_bits
+from wgpui_models.routing.graphed import graphed
 from wgpui_models.routing.ltx_conditions import (
     Tables,
     Timed,
@@ -106,6 +109,15 @@ def project_text(text: Tensor, layer: nn.Module, batch: int) -> Tensor:
     return projected.view(batch, -1, projected.shape[-1])
 
 
+@graphed
+def _replayed_blocks(model: Transformer, x: Tensor, conditions: dict[str, Any], layers: eight_bit.Selection) -> Tensor:
+    """In 8 bits, a block at this model's usual sizes takes the GPU less time than its launches take the host."""
+    with eight_bit.use(layers):
+        for block in model.transformer_blocks:
+            x = call_block(block, x, **conditions)
+    return x
+
+
 @routed
 @in_8_bits(LTXVideoTransformer3DModel, EIGHT_BIT)
 @rehearsed
@@ -133,10 +145,12 @@ def _transformer(
     rope = compact_rope(rope, self.config.num_attention_heads, x.dtype)
     temb, embedded = embed(self.time_embed, timesteps, x.dtype)
     text = project_text(encoder_hidden_states, self.caption_projection, batch)
-    for block in self.transformer_blocks:
-        x = call_block(
-            block, x, encoder_hidden_states=text, temb=temb, image_rotary_emb=rope, encoder_attention_mask=mask
-        )
+    conditions = {"encoder_hidden_states": text, "temb": temb, "image_rotary_emb": rope, "encoder_attention_mask": mask}
+    if eight_bit.current and splitting.current is None:
+        x = _replayed_blocks(self, x, conditions, eight_bit.current)
+    else:
+        for block in self.transformer_blocks:
+            x = call_block(block, x, **conditions)
     sample = project_out(x, self.scale_shift_table, embedded, self.norm_out, self.proj_out)
     return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 

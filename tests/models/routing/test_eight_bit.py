@@ -11,11 +11,14 @@ import wgpui_kernels as kernels
 from support import tiny_audio, tiny_denoisers, tiny_wan
 from support.kernel_checks import DEVICE
 from support.parity import error
+from support.weightless import with_depth
 from wgpui_kernels import precision
 from wgpui_kernels.ops.quantise.torch_impl import FP8
-from wgpui_models import route, unroute
+from wgpui_models import planner, route, unroute
+from wgpui_models.catalog import resolve
 from wgpui_models.plan import Split
 from wgpui_models.quantised import hold_in_fp8
+from wgpui_models.request import Request, settle
 from wgpui_models.routing import eight_bit, splitting
 
 BF16, SMALL = torch.bfloat16, (1, 2, 4, 4)
@@ -211,3 +214,28 @@ def test_a_damaged_file_of_checks_is_passed_over(own_home, caplog, text):
     (own_home / "precision.json").write_text(text)
     assert kernels.precision_checks() == []
     assert "needs tuning again" in caplog.text
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="CUDA graphs need a GPU")
+def test_ltx_replays_its_blocks_and_still_sees_its_weights():
+    work = DENOISERS["ltx"](BF16)
+    route(work.model)
+    with kernels.use("auto", "fast"):
+        plain = work()
+        assert torch.equal(work(), plain)
+        assert kernels.graphs.held_bytes()
+        work.model.transformer_blocks[0].ff.net[2].weight.data.mul_(-4)
+        replayed = work()
+    assert error(replayed, work()) < 0.05 < error(plain, work())
+
+
+def test_the_planner_makes_room_for_the_rounded_copies(monkeypatch):
+    monkeypatch.setattr(eight_bit, "kind_for", lambda device: FP8)
+    spec = with_depth(resolve("synthetic:wan2.1-t2v-1.3b"), 1)
+    request = settle(Request(spec.name, "a cat", frames=33), spec=spec).request
+    exact, fast = (
+        planner._needs(spec, request, planner.Card(2**36, 90, precision=precision), BF16).denoising(None)
+        for precision in kernels.PRECISIONS
+    )
+    hidden = 9 * 30 * 52 * 8960  # values in a feed-forward, each of which gains a byte
+    assert hidden <= max(fast.values()) - max(exact.values()) <= 1.5 * hidden

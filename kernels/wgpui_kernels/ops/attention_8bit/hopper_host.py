@@ -16,9 +16,9 @@ def launches(config: Config, out: Tensor, operands: Sequence[Tensor]) -> list[La
     descriptors = [swizzled_descriptor(tensor, [1, 1, *tile]) for tensor, tile in zip(operands, tiles, strict=False)]
     args = (*descriptors, *operands[3:], out, tokens, heads)
     fixed = 1 - config["FP8"]
-    passes = [{"FIXED": fixed, "HOLD_QUERY": config["HOLD_QUERY"], "GROUPS": config["GROUPS"], "REPAIR": 0}]
+    passes = [{"FIXED": fixed, "GROUPS": config["GROUPS"], "REPAIR": 0}]
     if fixed:
-        passes.append({"FIXED": 0, "HOLD_QUERY": 0, "GROUPS": 2, "REPAIR": 1})
+        passes.append({"FIXED": 0, "GROUPS": 2, "REPAIR": 1})
     return [
         Launch(hopper_attention_8bit, batch * heads * ceil_div(tokens, each["GROUPS"] * GROUP_ROWS.value), args, each)
         for each in passes

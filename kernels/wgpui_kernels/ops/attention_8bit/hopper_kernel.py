@@ -81,7 +81,6 @@ def _attend(
     place: gl.tuple,
     GROUP: gl.constexpr,
     FIXED: gl.constexpr,
-    HOLD_QUERY: gl.constexpr,
 ) -> None:
     q_scales_ptr, k_scales_ptr, v_ranges_ptr, out_ptr = pointers
     q_tiles, q_ring, k_tiles, k_ring, v_tiles, v_ring, ones = shared
@@ -100,8 +99,6 @@ def _attend(
 
     arrived(q_ring, 0)
     query = matrix(q_tiles, GROUP)
-    if HOLD_QUERY:
-        query = query.load(gl.DotOperandLayout(0, SCORES, 4))
     if FIXED:
         peak = gl.max(_masked_scores(query, k_tiles, k_ring, 0, sample_scale, tokens - sample * BLOCK_N), 1)
     scores = _masked_scores(query, k_tiles, k_ring, FIXED, scale, tokens - last * BLOCK_N)
@@ -175,7 +172,6 @@ def hopper_attention_8bit(
     tokens: gl.int32,
     heads: gl.int32,
     FIXED: gl.constexpr,
-    HOLD_QUERY: gl.constexpr,
     GROUPS: gl.constexpr,
     REPAIR: gl.constexpr,
 ) -> None:
@@ -189,7 +185,11 @@ def hopper_attention_8bit(
             return
 
     ones = gl.allocate_shared_memory(v.dtype, [8, BLOCK_N], gl.NVMMASharedLayout(128, v.dtype.primitive_bitwidth, 2))
-    ones.store(gl.full([8, BLOCK_N], 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])).to(v.dtype))
+    SPREAD: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+    if v.dtype == gl.float8e4nv:  # by its bits: of a converted constant, Triton 3.6's ptxas fills only half a register
+        ones.store(gl.full([8, BLOCK_N], 0x38, gl.int8, SPREAD).to(v.dtype, bitcast=True))
+    else:
+        ones.store(gl.full([8, BLOCK_N], 1.0, v.dtype, SPREAD))
     q_tiles, q_ring = new_tiles(q, GROUPS), new_ring(1)
     k_ring, v_ring = new_ring(SLOTS, GROUPS), new_ring(SLOTS, GROUPS)
     shared = (q_tiles, q_ring, new_tiles(k, SLOTS), k_ring, new_tiles(v, SLOTS), v_ring, ones)
@@ -211,8 +211,8 @@ def hopper_attention_8bit(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_attend, (pointers, shared, place, gl.constexpr(0), FIXED, HOLD_QUERY)),
-                (_attend, (pointers, shared, place, gl.constexpr(1), FIXED, HOLD_QUERY)),
+                (_attend, (pointers, shared, place, gl.constexpr(0), FIXED)),
+                (_attend, (pointers, shared, place, gl.constexpr(1), FIXED)),
                 (copy_keys_and_values, (k, v, shared, (batch, head), blocks, sample, FIXED)),
             ],
             [4, 1],
@@ -221,9 +221,9 @@ def hopper_attention_8bit(
     else:
         gl.warp_specialize(
             [
-                (_attend, (pointers, shared, place, gl.constexpr(0), FIXED, HOLD_QUERY)),
-                (_attend, (pointers, shared, place, gl.constexpr(1), FIXED, HOLD_QUERY)),
-                (_attend, (pointers, shared, place, gl.constexpr(2), FIXED, HOLD_QUERY)),
+                (_attend, (pointers, shared, place, gl.constexpr(0), FIXED)),
+                (_attend, (pointers, shared, place, gl.constexpr(1), FIXED)),
+                (_attend, (pointers, shared, place, gl.constexpr(2), FIXED)),
                 (copy_keys_and_values, (k, v, shared, (batch, head), blocks, sample, FIXED)),
             ],
             [4, 4, 1],

@@ -21,10 +21,9 @@ from wgpui_kernels.ops.tiles import no_tensor_cores, row_candidates, table, too_
 from wgpui_kernels.targets import Target
 
 TILE = "FP8 BLOCK_M BLOCK_N num_warps num_stages"  # FP8: the weights and values, which are otherwise 16-bit
-ROOMY = [(0, 128, 64, 4, 2), (0, 64, 128, 4, 2), (1, 64, 128, 4, 2), (1, 128, 128, 8, 3)]
-COMPACT = [(0, 128, 64, 8, 3), (0, 128, 32, 4, 3), (0, 64, 64, 4, 2), (1, 128, 64, 8, 3), (1, 64, 64, 4, 3)]
-GLUON_TILE = "FP8 HOLD_QUERY GROUPS"
-GLUON = {128: [(0, 1, 2), (0, 0, 2), (1, 0, 2)], 64: [(0, 0, 3), (0, 1, 3), (0, 1, 2), (1, 1, 2), (1, 0, 3)]}
+ROOMY = [(0, 128, 64, 4, 2), (1, 64, 128, 4, 2)]
+COMPACT = [(0, 128, 64, 8, 3), (0, 128, 32, 4, 3), (1, 128, 64, 8, 3)]
+GLUON = {128: [(0, 2), (1, 2)], 64: [(0, 3), (1, 2), (1, 3)]}  # by head_dim
 SHALLOWEST = 32  # an int8 product's depth
 
 
@@ -39,7 +38,7 @@ def reservation(target: Target, large: bool, *args: Any) -> None:
 
 def candidates(target: Target, q: Tensor, *rest: Any) -> list[Config]:
     plain = table(TILE, [tile for tile in (ROOMY if target.roomy else COMPACT) if has_fp8(target) or not tile[0]])
-    return table(GLUON_TILE, GLUON.get(q.shape[3], ()), GLUON=1) + plain if target.warp_groups else plain
+    return table("FP8 GROUPS", GLUON.get(q.shape[3], ()), GLUON=1) + plain if target.warp_groups else plain
 
 
 def _rounding(value_dtype: torch.dtype, block_d: int, *args: Any) -> tuple[tuple[Tensor, ...], list[Launch]]:

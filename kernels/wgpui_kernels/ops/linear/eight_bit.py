@@ -7,18 +7,28 @@ from torch import Tensor
 
 from wgpui_kernels.declaration import Args, Case, Cost, Draw, Op, dtype_of, part
 from wgpui_kernels.dispatch import entry_point
-from wgpui_kernels.ops.layout import dense, require
+from wgpui_kernels.ops.layout import require
 from wgpui_kernels.ops.linear.declarations import LINEAR
 from wgpui_kernels.ops.quantise import Rows, drawn_kind, name_of
 from wgpui_kernels.ops.quantise.torch_impl import FP8, LARGEST, quantised
 
 UNIT = 16  # both widths are multiples of it, as cuBLAS needs
 FEWEST_INT8_ROWS = 17  # that `torch._int_mm` takes
+SPARE_SCALES = 1024
 
 
 def _scaled(product: Tensor, x_scales: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
     product = (product * x_scales).mul_(weight_scales.T)
     return product if bias is None else product.add_(bias)
+
+
+def _with_room_after(x_scales: Tensor, weight_scales: Tensor) -> tuple[Tensor, ...]:
+    """`torch._scaled_mm` can read scales up to the end of its last tile, which faults where their memory ends."""
+    sizes = len(weight_scales), len(x_scales), SPARE_SCALES
+    room = x_scales.new_empty(sum(sizes), 1)
+    torch.cat([weight_scales, x_scales], out=room[:-SPARE_SCALES])
+    weight_scales, x_scales, _ = room.split_with_sizes(sizes)
+    return x_scales, weight_scales.T
 
 
 def _reference(
@@ -33,7 +43,9 @@ def _native(
     rows, scales = x.reshape(-1, x.shape[-1]), x_scales.reshape(-1, 1)
     if not x.is_cpu and x.dtype == FP8:  # with a scale for each row, bf16 is the one result that every version gives
         bias = bias if bias is None or bias.dtype == torch.bfloat16 else bias.bfloat16()
-        out = torch._scaled_mm(rows, weight.T, scales, dense(weight_scales).T, bias, None, torch.bfloat16, True)
+        out = torch._scaled_mm(
+            rows, weight.T, *_with_room_after(scales, weight_scales), bias, None, torch.bfloat16, True
+        )
     elif not x.is_cpu and len(rows) >= FEWEST_INT8_ROWS:
         out = _scaled(torch._int_mm(rows, weight.T), scales, weight_scales, bias)
     else:

@@ -80,7 +80,7 @@ QUANTISE_ROWS = Op(
     shrink=_shrink,
     cases={
         "one row": _case(1, 64),
-        "a ragged second run of columns, GELU": _case(9, 176, "tanh"),
+        "a ragged second run of columns, GELU": _case(9, 304, "tanh"),
         "odd width, exact GELU": _case(33, 37, "erf"),
     },
     benchmarks={"Wan 1.3B feed-forward, GELU": _case(32_760, 8960, "tanh")},

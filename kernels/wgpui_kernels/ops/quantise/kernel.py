@@ -12,25 +12,25 @@ def quantise_rows(
     scales_ptr: tl.tensor,
     rows: tl.int64,
     WIDTH: tl.constexpr,
-    HEAD: tl.constexpr,
-    TAIL: tl.constexpr,
     GELU: tl.constexpr,
     ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """A row is two runs of columns, each a power of two: padding 8,960 to 16,384 would leave it bound by GELU."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    live, starts = (row < rows)[:, None], row[:, None] * WIDTH
-    head_at = starts + tl.arange(0, HEAD)[None, :]
-    head = gelu(tl.load(x_ptr + head_at, live, other=0.0).to(tl.float32), GELU)
-    largest = tl.max(tl.abs(head), 1)
-    if TAIL:
-        column = HEAD + tl.arange(0, TAIL)[None, :]
-        in_tail = live & (column < WIDTH)
-        tail = gelu(tl.load(x_ptr + starts + column, in_tail, other=0.0).to(tl.float32), GELU)
-        largest = tl.maximum(largest, tl.max(tl.abs(tail), 1))
-    scale = scale_for(largest, values_ptr)
+    """A row is held as several runs of COLUMNS: padding 8,960 to a power of two would nearly double GELU's work."""
+    RUNS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    live, offsets = (row < rows)[:, None], row[:, None] * WIDTH + column
+    runs, largest = (), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for run in tl.static_range(RUNS):
+        x = tl.load(x_ptr + offsets + run * COLUMNS, live & (column < WIDTH - run * COLUMNS), other=0.0)
+        x = gelu(x.to(tl.float32), GELU)
+        runs, largest = runs + (x,), tl.maximum(largest, tl.abs(x))  # noqa: RUF005
+    scale = scale_for(tl.max(largest, 1), values_ptr)
     factor = (1.0 / scale)[:, None]
-    tl.store(values_ptr + head_at, rounded(head * factor, values_ptr), live)
-    if TAIL:
-        tl.store(values_ptr + starts + column, rounded(tail * factor, values_ptr), in_tail)
+    # A thread stores the 8 columns that it loaded: wider stores would send the row through shared memory.
+    starts = values_ptr + tl.max_contiguous(offsets, (1, 8))
+    for run in tl.static_range(RUNS):
+        tl.store(
+            starts + run * COLUMNS, rounded(runs[run] * factor, values_ptr), live & (column < WIDTH - run * COLUMNS)
+        )
     tl.store(scales_ptr + row, scale, row < rows)
