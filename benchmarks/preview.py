@@ -1,0 +1,59 @@
+"""What the preview and the saving of steps add to a job, timed around the worker's own observers."""
+
+import argparse
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from wgpui import generation
+from wgpui.gpu import current_gpu
+from wgpui.home import Home
+from wgpui.jobs import JobStore
+from wgpui.worker.context import JobContext
+from wgpui.worker.model_cache import ModelCache
+from wgpui_models.checkpointing import Checkpoints
+from wgpui_models.generation import generate
+from wgpui_models.request import Request
+from wgpui_models.steps import Observer, Step
+
+
+def measure(store: JobStore, models: ModelCache, request: Request) -> str:
+    planned = generation.plan(request)
+    generation.submit(store, planned)
+    context = JobContext(store, store.claim(current_gpu()), models)
+    loaded, seconds, pictures = context.model(planned.request), Counter[str](), set()
+
+    def timed(observer: Observer) -> Observer:
+        def observe(step: Step) -> Step | None:
+            started = time.perf_counter()
+            reached = observer(step)
+            seconds["saving" if isinstance(observer, Checkpoints) else "preview"] += time.perf_counter() - started
+            pictures.add(store.get(context.job.id).progress.preview_number)
+            return reached
+
+        return observe
+
+    started = time.perf_counter()
+    observers = list(map(timed, context.observers(loaded, planned.request)))
+    fitting = time.perf_counter() - started
+    total = sum(generate(loaded, planned.request, observers=observers).stage_seconds.values())
+    shares = ", ".join(f"{name} {spent:.3f} s ({spent / total:.2%})" for name, spent in seconds.items())
+    return (
+        f"{request.model}, {planned.shape}, {planned.sampling}: run {total:.1f} s, {len(pictures - {0})} pictures, "
+        f"{shares}; fitting the colours at the load {fitting:.2f} s"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", metavar="MODEL")
+    parser.add_argument("--steps", type=int)
+    arguments, models = parser.parse_args(), ModelCache()
+    with tempfile.TemporaryDirectory() as folder, JobStore(Home(Path(folder))) as store:
+        for model in arguments.models:
+            print(measure(store, models, Request(model, "a red circle", steps=arguments.steps, seed=1)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
