@@ -6,7 +6,6 @@ import json
 import re
 import secrets
 import tempfile
-import textwrap
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from wgpui.cli.terminal import print_json, printable, say
 from wgpui.files import copy_whole
 from wgpui.home import Home
 from wgpui.jobs import Job, JobStore, State
-from wgpui.jobs.database import DiskFull
+from wgpui.jobs.database import DiskFull, storable
 from wgpui.jobs.recovery import rescue
 from wgpui.jobs.store import MIN_FREE_BYTES
 from wgpui.media import AUDIO_SUFFIXES, EXPORTS
@@ -121,7 +120,7 @@ class _Batch:
 
     def __init__(self, arguments: argparse.Namespace, store: JobStore, policy: Policy, folder: Path | None) -> None:
         self.arguments, self.store, self.policy, self.folder = arguments, store, policy, folder
-        self.name = f"generate {Path(arguments.prompts or 'seeds').name}"
+        self.name = f"generate {storable(Path(arguments.prompts or 'seeds').name)}"
 
     def finished(self, entries: list[Entry]) -> dict[str, str]:
         """Files by key. A file has its name only once it is whole."""
@@ -150,7 +149,7 @@ class _Batch:
                 outcome = Outcome(entry.number, entry.plan.request.prompt, "failed", error=obstacle)
                 try:
                     if obstacle is None:
-                        say(f"[{entry.number}/{total}] {printable(textwrap.shorten(outcome.prompt, 100))}")
+                        say(f"[{entry.number}/{total}] {printable(outcome.prompt[:100])}")
                         outcome = self._make_one(entry, supervisor)
                 except (GenerationFailed, Refusal, OSError) as error:
                     say(f"[{entry.number}/{total}] failed: {error}")

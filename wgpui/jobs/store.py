@@ -225,7 +225,7 @@ class JobStore:
 
     def pause_for_space(self, free: int) -> None:
         """After a job did not fit into `free` bytes. The pause ends by itself once there are clearly more."""
-        reason = "A job ran out of disk space, so the queue is paused. Free some space, and it goes on."
+        reason = "A job ran out of disk space, so the queue is paused. Free some, and resume it if it does not go on."
         self.database.rows(
             "INSERT INTO pause SELECT ?, ? WHERE NOT EXISTS (SELECT 1 FROM pause)", [reason, free + MIN_FREE_BYTES]
         )

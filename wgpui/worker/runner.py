@@ -47,6 +47,7 @@ def _run(context: JobContext) -> tuple[bool, str | None]:
             raise Refusal(f"This version of wgpui cannot run a job of kind {job.kind!r}. Update wgpui.")
         if job.restarts:
             remove_leftovers(store.home, job)
+        kernels.tuning_file().entries()  # rereads the file, if another GPU's worker has changed it
         run = pkgutil.resolve_name(JOB_KINDS[job.kind])
         with kernels.use(**asdict(job.policy.checked())):
             result = run(context)
