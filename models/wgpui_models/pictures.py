@@ -24,10 +24,6 @@ class Pictures:
     video: np.ndarray | None = None  # uint8 [T, H, W, 3], at the model's frame rate
 
     @classmethod
-    def of(cls, source: Any) -> "Pictures":
-        return source if isinstance(source, Pictures) else cls(source)
-
-    @classmethod
     def blank(cls, job: Any) -> "Pictures":
         """Of the kinds that this job has, for a dry run."""
         if job.video_strength is not None:
@@ -40,7 +36,7 @@ class Pictures:
         """That a size left out of the request follows."""
         if self.video is not None:
             return self.video.shape[2], self.video.shape[1]
-        return self.first and self.first.size
+        return None if self.first is None else self.first.size
 
     @property
     def frames(self) -> int | None:
@@ -69,5 +65,5 @@ class Pictures:
         first, last = (image and fitted(image, width, height) for image in (self.first, self.last))
         video = None if self.video is None else self.video[:frames]
         if video is not None and self.size != (width, height):
-            video = np.stack([fitted(Image.fromarray(frame), width, height) for frame in video])
+            video = np.stack([np.asarray(fitted(Image.fromarray(frame), width, height)) for frame in video])
         return self.size and Pictures(first, last, video)

@@ -82,7 +82,7 @@ class Kandinsky5(KandinskyBase):
         return text
 
     def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
-        image = Pictures.of(source).first
+        image = source and source.first
         latents = pipe(**text, **({} if image is None else {"image": image}), **job.sampling(stages)).frames
         return Latents(latents.permute(0, 4, 1, 2, 3).contiguous())
 

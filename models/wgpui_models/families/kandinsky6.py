@@ -58,7 +58,7 @@ class Kandinsky6(KandinskyBase):
         }
 
     def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
-        image = Pictures.of(source).first
+        image = source and source.first
         output = pipe(
             **text, **job.sampling(stages), image=image, frame_rate=self.spec.fps, sample_audio=self.spec.sound
         )

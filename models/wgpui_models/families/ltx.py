@@ -129,7 +129,7 @@ class LtxVideo(LtxBase):
         return embeddings.to(device), mask.to(device)
 
     def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
-        given = Pictures.of(source)
+        given = source or Pictures()
         arguments: dict[str, Any] = text | job.sampling(stages) | {"frame_rate": self.spec.fps}
         with global_seed(job.seed, text["prompt_embeds"].device):  # a stochastic scheduler is given no generator
             if pipe.scheduler.config.get("use_dynamic_shifting"):
@@ -155,7 +155,8 @@ class LtxVideo(LtxBase):
         every = DISTILLED_TIMESTEPS if self.distilled else (1000 * linear_quadratic_schedule(job.steps)).tolist()
         if job.video_strength is None:
             return every
-        return [start := 1000 * job.video_strength, *(timestep for timestep in every if timestep < start - 1)]
+        start = 1000 * job.video_strength
+        return [start, *(timestep for timestep in every if timestep < start - 1)]
 
     def _in_stages(self, pipe: Any, job: Job, given: Pictures, arguments: dict[str, Any], stages: Stages) -> Tensor:
         arguments = arguments | {"image_cond_noise_scale": 0.0 if self.distilled else IMAGE_NOISE}

@@ -80,7 +80,7 @@ class Ltx2(LtxBase):
         return functional.pad(embeddings.to(device, pipe.transformer.dtype), (0, 0, padding, 0)), mask.long().to(device)
 
     def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
-        config, run, given = pipe.transformer.config, pipe, Pictures.of(source)
+        config, run, given = pipe.transformer.config, pipe, source or Pictures()
         arguments = text | job.sampling(stages) | {"frame_rate": float(self.spec.fps), "return_dict": False}
         arguments["use_cross_timestep"] = config.cross_attn_mod  # from 2.3 on
         if job.guidance <= 1:

@@ -24,6 +24,7 @@ from wgpui_models.synthetic import noise, text_noise
 
 CLIP_TOKENS = 257
 LEAST_HELD = 0.3  # of a held frame shows through the noise: the first steps decide where things are
+MOST_SPREAD = 1.4  # of a held frame's latents; a photo's is far more, and would tint all the frames after it
 
 
 class Wan(Family):
@@ -65,7 +66,7 @@ class Wan(Family):
         return {f"{sign}prompt_embeds": row for sign, row in zip(job.prompts, embeddings.split(1), strict=True)}
 
     def denoise(self, pipe: Any, job: Job, text: dict[str, Tensor], source: Pictures | None, stages: Stages) -> Latents:
-        given, arguments = Pictures.of(source), text | job.sampling(stages)
+        given, arguments = source or Pictures(), text | job.sampling(stages)
         if given.video is not None:
             # The pipeline rounds steps × strength down.
             arguments |= {"video": as_video(given.video), "strength": min(1, (self.steps(pipe, job) + 0.5) / job.steps)}
@@ -96,7 +97,8 @@ class Wan(Family):
         held = {}
         for place, frames in stills.items():
             pixels = pipe.video_processor.preprocess_video(frames).to(device, vae.dtype)
-            held[place] = ((vae.encode(pixels).latent_dist.mode() - mean) / deviation)[:, :, -1]
+            frame = ((vae.encode(pixels).latent_dist.mode() - mean) / deviation)[:, :, -1]
+            held[place] = frame / (frame.std() / MOST_SPREAD).clamp(min=1)
         pure_noise = torch.randn(self.latent_shape(pipe, job), generator=arguments["generator"]).to(device)
         report = arguments["callback_on_step_end"]
 
