@@ -9,6 +9,7 @@ from wgpui.jobs import JobStore
 
 # Keeps Chromium from calling its maker's servers.
 CHROMIUM_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+CHROMIUM_FLAGS += ["--disable-gpu"]  # its stand-in on the CPU takes longer than drawing without it
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails its test if the page asks another host for anything, or a script on it throws."""
-    context = browser.new_context(viewport={"width": 1360, "height": 1000})
+    context = browser.new_context(viewport={"width": 1360, "height": 1000}, reduced_motion="reduce")
     context.set_default_timeout(120_000)
     foreign, errors = [], []
 
@@ -48,9 +49,8 @@ def page(browser):
         route.abort()
 
     context.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), refuse)
-    page = context.new_page()
-    page.on("pageerror", lambda error: errors.append(str(error)))
-    yield page
+    context.on("weberror", lambda thrown: errors.append(str(thrown.error)))
+    yield context.new_page()
     context.close()
     assert foreign == []
     assert errors == []

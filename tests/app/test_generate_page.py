@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
 from support import mock_hub, single_files, tiny_enhancer, tiny_families, tiny_pipelines
-from support.browsing import choose, open_tab, run_by_clicking
+from support.browsing import choose, fill, open_tab, run_by_clicking
 from support.running_app import run_command, running_app, wait_for
 from wgpui import generation
 from wgpui.home import Home
@@ -71,11 +71,6 @@ def name_model(page, name):
     expect(page.locator(".model-card")).to_contain_text(str(name))
 
 
-def fill(page, **boxes):
-    for label, value in boxes.items():
-        page.get_by_label(label.capitalize(), exact=True).fill(str(value))
-
-
 def generate(page, store):
     before = store.recent()[0].id
     page.get_by_role("button", name="Generate", exact=True).click()
@@ -106,12 +101,9 @@ def test_from_a_prompt_to_a_playing_video(page, app, store):
     expect(page.locator("#plan")).to_have_text(re.compile(rf"128×128, 17 frames.*seed {2**53 + 1} · auto kernels\s*$"))
     job = generate(page, store)
     assert wait_until_playing(page, job) == [128, 128]
-    expect(page.locator("#figures")).to_contain_text(re.compile(r"Peak VRAM.*Denoising[\d.]+ m?s.*Decoding"))
+    expect(page.locator("#latest")).to_contain_text(re.compile(r"Peak VRAM.*Denoising[\d.]+ m?s.*Decoding"))
     scene = read_scene(read_frames(app.home.absolute(store.get(job.id).result["video"])))
     assert (scene.colour, scene.direction) == ("blue", "up")
-
-    page.reload()
-    assert wait_until_playing(page, job) == [128, 128]
 
 
 def test_a_heic_photo_starts_a_video_and_a_prompt_stays_text(page, app, store, tmp_path):
@@ -127,17 +119,18 @@ def test_a_heic_photo_starts_a_video_and_a_prompt_stays_text(page, app, store, t
     page.get_by_role("button", name="Generate", exact=True).click()
     expect(page.locator(".toast-body")).to_contain_text("needs a start image")
     page.locator("#start-image input[type=file]").set_input_files(tmp_path / "IMG_1.HEIC")
-    expect(page.get_by_alt_text("The start image")).to_have_js_property("naturalHeight", 128)
+    expect(page.get_by_alt_text("Start image")).to_have_js_property("naturalHeight", 128)
     fill(page, prompt=prompt, width=32, frames=5, steps=2)
     job = generate(page, store)
     assert wait_until_playing(page, job) == [32, 64]
-    expect(page.locator("#figures .prompt")).to_have_text(prompt)
+    expect(page.locator("#latest .prompt")).to_have_text(prompt)
     assert app.home.absolute(job.request["request"]["image"]).read_bytes() == (tmp_path / "IMG_1.HEIC").read_bytes()
 
 
 def test_a_download_is_offered_with_its_size_and_licence(page, app, store):
     open_page(page, app, store)
     pick(page, "Starter (built in)")
+    page.get_by_text("choose a real model").click()
     page.locator(".real-models").get_by_text("Wan 2.1 1.3B").click()
     expect(page.get_by_role("button", name=re.compile(r"Download [\d.]+ GB · licence: Apache-2.0"))).to_be_visible()
     expect(page.get_by_label("Negative prompt")).to_have_value(re.compile("overexposed"))
@@ -172,17 +165,21 @@ def test_the_controls_follow_the_model_and_its_sound_plays(page, app, store):
     expect(page.get_by_label("Diffusion decoder")).to_be_hidden()
     fill(page, width=64, height=64, frames=25)
     job = generate(page, store)
-    expect(page.locator("#figures")).to_contain_text(
-        re.compile("with sound · 8 steps, two stages.*Refining.*the sound")
+    expect(page.locator("#latest")).to_contain_text(
+        re.compile("with sound · 8 steps, two stages.*Refining.*the sound", re.DOTALL)
     )
     video = page.locator(f"video[src*='{job.stem}']")
     video.click()
     page.wait_for_function("video => video.ended && video.webkitAudioDecodedByteCount > 0", arg=video.element_handle())
     assert video.evaluate("video => [video.muted, video.duration]") == [False, pytest.approx(25 / 24, abs=1 / 24)]
 
+    expect(page.get_by_label("Redraw a clip")).to_be_visible()
+    pick(page, "Wan 2.1 1.3B")
+    expect(page.get_by_label("A photo")).to_be_hidden()
+    expect(page.get_by_label("Redraw a clip")).to_be_visible()
     pick(page, "Kandinsky 5 Lite")
     expect(page.get_by_label("Steps", exact=True)).to_have_value("20")
-    expect(page.locator("#start-image")).to_be_hidden()
+    expect(page.locator("#source")).to_be_hidden()
     expect(page.locator("#plan")).to_contain_text("fps) · 20 steps, guidance 4 ·")
 
 
@@ -211,8 +208,8 @@ def test_the_real_smollm2_is_downloaded_on_consent_and_enhances_a_prompt(page, a
     expect(prompt).to_have_value(text)
     prompt.fill(edited := f"{text} Snow falls.")
     run_by_clicking(page.locator("#generate"), store, "generate")
-    expect(page.locator("#figures .prompt")).to_have_text(edited)
-    expect(page.locator("#figures .origin q")).to_have_text(idea)
+    expect(page.locator("#latest .prompt")).to_have_text(edited)
+    expect(page.locator("#latest .origin q")).to_have_text(idea)
     button["Undo"].click()
     expect(prompt).to_have_value(idea)
 
@@ -252,18 +249,6 @@ def test_files_in_an_added_folder_are_listed_used_and_deleted(page, app, store, 
     generation.submit(store, generation.plan(Request(str(tiny_pipelines.folder()), "red", **tiny_pipelines.SMALL)))
 
 
-def test_a_reload_finds_the_running_job_and_cancel_stops_it(page, app, store):
-    open_page(page, app, store)
-    name_model(page, tiny_pipelines.folder())
-    fill(page, prompt="red", width=64, height=64, steps=1000)
-    job = generate(page, store)
-    page.reload()
-    expect(page.locator("#job-progress")).to_contain_text(re.compile(r"Denoising · \d+ of 1000 · about .* left"))
-    page.get_by_role("button", name="Cancel").click()
-    expect(page.locator("#job-outcome")).to_have_text("Cancelled.")
-    assert store.get(job.id).state is State.CANCELLED
-
-
 def test_a_command_beside_the_app_uses_its_worker_and_the_loaded_model(app, store):
     (worker,) = app.workers()
     sizes = [part for name, value in tiny_pipelines.SMALL.items() for part in (f"--{name}", value)]
@@ -300,15 +285,18 @@ def test_a_port_in_use_is_refused(app):
         launch(second, app.home, app.port)
 
 
-def test_the_page_outlives_a_killed_worker(page, app, store):
-    open_page(page, app, store)
-    name_model(page, tiny_pipelines.folder())
-    fill(page, prompt="red", width=64, height=64, steps=1000)
-    generate(page, store)
-    expect(page.locator("#job-progress")).to_contain_text("Denoising")
+def test_a_running_job_has_a_preview_outlives_a_killed_worker_and_is_cancelled(page, app, store):
+    long = Request("starter-video", "a red circle moving left", steps=1000)
+    job = generation.submit(store, generation.plan(long))
+    page.goto(app.url)
+    expect(page.locator("#now")).to_contain_text(re.compile(r"Denoising · \d+ of 1000 · about .* left"))
+    page.wait_for_function("document.querySelector('#now .preview img')?.naturalWidth > 0")
     (worker,) = app.workers()
     worker.kill()
-    expect(page.locator("#job-outcome")).to_contain_text("Failed. The worker was killed")
+    wait_for(lambda: store.get(job.id).restarts, "the job to be put back")
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#job-outcome")).to_have_text("Cancelled.")
+    assert store.get(job.id).state is State.CANCELLED
     assert wait_for(app.workers, "a new worker") != [worker]
 
 

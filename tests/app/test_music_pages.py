@@ -9,7 +9,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from support import tiny_music
-from support.browsing import choose, downloaded, open_tab, run_by_clicking
+from support.browsing import button, choose, downloaded, open_tab, run_by_clicking
 from support.running_app import running_app
 from wgpui.cli import main
 from wgpui.home import Home
@@ -101,8 +101,9 @@ def test_the_page_plays_the_starter_and_shows_only_its_controls(app, store, page
     page.wait_for_function(
         "Math.abs(document.querySelector('.audio-player').style.getPropertyValue('--played') - 0.5) < 0.02"
     )
+    button(tab, "Save ▾").click()
     for suffix in ("wav", "flac", "mp3"):
-        download = downloaded(page, tab.get_by_role("button", name=f"Save {suffix.upper()}"))
+        download = downloaded(page, button(tab, suffix.upper()))
         assert download.suggested_filename.endswith(suffix)
         download.save_as(tmp_path / download.suggested_filename)
         assert heard(tmp_path / download.suggested_filename) == ("high", "rising", 2)
@@ -128,7 +129,13 @@ def test_the_page_repaints_an_uploaded_track(app, store, page, tmp_path):
     expect(tab.locator("#plan")).to_contain_text("repainting 0.5 to 1.5 s")
     job = run_by_clicking(tab.locator("#generate"), store, "generate")
     assert job.request["request"].items() >= {"lyrics": LYRICS, "key": "Eb major", "repaint_end": 1.5}.items()
-    expect(tab.locator("#figures")).to_contain_text("Encoding the track")
+    expect(tab.locator("#latest")).to_contain_text("Encoding the track")
+
+    tab.get_by_label("Lyrics", exact=True).fill("")
+    tab.get_by_label("To second").fill("2")
+    button(tab, "Use settings").click()
+    expect(tab.get_by_label("Lyrics", exact=True)).to_have_value(LYRICS)
+    assert run_by_clicking(tab.locator("#generate"), store, "generate").request["request"] == job.request["request"]
 
 
 def test_tuning_and_its_plots(app, store, page):

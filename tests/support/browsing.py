@@ -1,5 +1,7 @@
 """What a user does on the pages."""
 
+import re
+
 from playwright.sync_api import expect
 
 from support.running_app import wait_for
@@ -7,7 +9,7 @@ from wgpui.jobs import State
 
 
 def open_tab(page, name):
-    page.get_by_role("tab", name=name).click()
+    page.get_by_role("tab", name=name, exact=True).click()
     return page.get_by_role("tabpanel").filter(visible=True)
 
 
@@ -15,6 +17,24 @@ def choose(page, dropdown, option):
     dropdown.click()
     page.get_by_role("option", name=option, exact=True).click()
     expect(page.get_by_role("option")).to_have_count(0)  # the list fades out, and the next one has the same options
+
+
+def fill(page, **boxes):
+    for label, value in boxes.items():
+        name = re.compile(rf"^{label.replace('_', ' ').capitalize()}( |$)")  # a box's help is part of its name
+        page.get_by_role("textbox", name=name).fill(str(value))
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def drop(page, path):
+    """From a file manager, onto the page's margin."""
+    at = {"x": 3, "y": 3, "data": {"items": [], "files": [str(path)], "dragOperationsMask": 1}}
+    session = page.context.new_cdp_session(page)
+    for step in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": step, **at})
 
 
 def run_by_clicking(button, store, kind):

@@ -80,7 +80,8 @@ def _request(asked: Any, store: JobStore) -> Request:
     if not isinstance(options, dict) or not all(isinstance(value, str) for value in options.values()):
         raise Refusal('The options must be a dict of strings, such as {"stages": "2"}.')
     model = checked.text("model", given.get("model", Request.model))
-    return Request(**given | {"model": library.choose(model, folders=collection.folders(store.home)).name})
+    given["model"] = library.choose(model, folders=collection.folders(store.home)).name
+    return Request(**given)
 
 
 def _uploaded(name: str, file: Any) -> str:

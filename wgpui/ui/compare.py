@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from wgpui import any_model
 from wgpui.compare import request as comparison
-from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, all_sides, roomiest_family, side_named, uses_triton
+from wgpui.compare.sides import DEFAULT_LEFT, DEFAULT_RIGHT, all_sides, needs_triton, roomiest_family, side_named
 from wgpui.generation import Plan
 from wgpui.panel import figures
 from wgpui.settings import load_preferences
@@ -15,7 +15,7 @@ from wgpui.ui import compare_result, markup
 from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui.clip_controls import SETTINGS_TITLE, ClipControls
 from wgpui.ui.fit_line import FitLine
-from wgpui.ui.generate import EXAMPLE_PROMPTS
+from wgpui.ui.form import EXAMPLE_PROMPTS
 from wgpui.ui.model_picker import ModelPicker
 from wgpui.ui.music_controls import MusicControls
 from wgpui.ui.services import ACTION, QUIET, Services
@@ -134,7 +134,7 @@ def _describe(services: Services, planned: comparison.Comparison) -> Markup:
     notes, status = list(clip.notes), read_status(services.home)
     absent = [status.absence(name) for name in sides if status and side_named(name).optional]
     notes += filter(None, absent)
-    if any(map(uses_triton, sides)) and not any(absent):
+    if any(map(needs_triton, sides)) and not any(absent):
         if status and status.triton_notice("triton"):
             notes.append("Triton has no speeds to show on this machine. Try Stock diffusers against Native.")
         else:

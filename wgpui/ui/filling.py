@@ -16,6 +16,7 @@ from wgpui.ui import markup
 from wgpui.ui.enhance import Session
 from wgpui.ui.form import Form
 from wgpui.ui.live import open_tab
+from wgpui.ui.own_files import LORA_ROWS
 from wgpui.ui.services import ACTION, Services
 from wgpui.ui.source_controls import offers
 from wgpui_models.catalog import resolve
@@ -61,7 +62,7 @@ class Filler:
         self.form = form
         self.inputs = [form.enhance.session, self.before, self.editing, *form.inputs]
         own = [self.row, self.note, self.back, self.before, self.editing]
-        self.outputs = [*own, *form.inputs, *form.enhance.undoing, form.restored_for, form.batch]
+        self.outputs = [*own, *form.inputs, *form.enhance.undoing, form.restored_for, form.batch, form.music.own_track]
         self.back.click(self.put_back, self.before, self.outputs, **ACTION)
 
     def listen(self, part: gr.HTML) -> None:
@@ -105,34 +106,30 @@ class Filler:
     def open_file(
         self, path: str, session: Session, before: Before | None, editing: int | None, *values: Any
     ) -> Changes:
-        """A result gives its settings. Any other file goes where it belongs."""
-        file, typed = Path(path), self.form.typed(values)
+        """A result gives its settings. Any other file goes in the box for its kind."""
+        file = Path(path)
         with markup.refusals_shown():
             if file.suffix.lower() in prompt_files.SUFFIXES:
                 prompt_files.read(file)
                 return self.form.showing({"prompt_file": path}) | {self.form.batch: gr.update(open=True)}
-            try:
-                filling = self._from_file(file)
-            except Refusal as no_settings:
-                return self.form.showing(self._as_source(file, typed, no_settings))
-            return self.fill(filling, session, before, editing, *values)
+            if file.suffix.lower() in media.SETTINGS_SUFFIXES and "model" in _settings_in(file):
+                return self.fill(self._from_file(file), session, before, editing, *values)
+            taken = self._as_input(file, self.form.typed(values))
+            return self.form.showing(taken) | {self.form.music.own_track: gr.update(open="track" in taken)}
 
-    def _as_source(self, file: Path, typed: Mapping[str, Any], no_settings: Refusal) -> dict[str, Any]:
+    def _as_input(self, file: Path, typed: Mapping[str, Any]) -> dict[str, Any]:
         from wgpui.media.images import read_image
 
         spec = resolve(self.form.picker.read(typed)["model"])
+        if spec.takes("track"):
+            return {"track": str(file)}
         if file.suffix.lower() in media.VIDEO_SUFFIXES:
             for source in (typed["source"], "continues", "video"):
                 if source in ("continues", "video") and offers(spec, source):
                     return {"source": source, "clip": str(file)}
-            raise no_settings
-        try:
-            read_image(file)
-        except Refusal:
-            raise no_settings from None
-        if not offers(spec, "image"):
-            raise Refusal(f"{spec.title} takes no start image. Choose a model that does, then drop it again.")
-        return {"source": "image", "image": str(file)}
+        elif file.suffix.lower() not in media.AUDIO_SUFFIXES and read_image(file) and offers(spec, "image"):
+            return {"source": "image", "image": str(file)}
+        raise Refusal(f"{file.name} holds no settings of wgpui, and {spec.title} cannot start from such a file.")
 
     def fill(
         self, filling: Filling, session: Session, before: Before | None, editing: int | None, *values: Any
@@ -143,6 +140,8 @@ class Filler:
         if policy and filling.policy:
             save_policy(home, filling.policy)
             notes.append(f"The kernels are now {filling.policy}, as they were then.")
+        if len(filling.request.loras) > LORA_ROWS:
+            notes.append(f"The page takes {LORA_ROWS} LoRAs, so the others are left out.")
         text = Markup("<strong>{}</strong> {}").format(filling.title, " ".join(notes))
         return {
             **changes,
@@ -166,3 +165,9 @@ class Filler:
 
     def cleared(self) -> Changes:
         return {self.row: gr.update(visible=False), self.before: None, self.editing: None}
+
+
+def _settings_in(file: Path) -> dict[str, Any]:
+    from wgpui.media.video import settings_if_any
+
+    return settings_if_any(file) or {}

@@ -17,7 +17,6 @@ from wgpui.ui import markup, preset_controls, queue, viewer
 from wgpui.ui.enhance import Session
 from wgpui.ui.filling import NO_BATCH, Before, Changes, Filler
 from wgpui.ui.fit_line import FitLine, vram_changed
-from wgpui.ui.form import EXAMPLE_PROMPTS as EXAMPLE_PROMPTS
 from wgpui.ui.form import Form
 from wgpui.ui.kernels_widgets import LATEST, section
 from wgpui.ui.live import View, live, open_tab, watch

@@ -6,16 +6,19 @@ import gradio as gr
 from markupsafe import Markup
 
 import wgpui_kernels as kernels
+from wgpui.compare.sides import precision_for
 from wgpui.panel import figures, history, html, requests
 from wgpui.settings import Policy, load_policy, save_policy
 from wgpui.ui import kernels_widgets as widgets
 from wgpui.ui import markup
+from wgpui.ui.live import live
 from wgpui.ui.services import ACTION, QUIET, Services
 from wgpui.worker.status import read_status
 from wgpui_models.errors import Refusal
 
 NO_OVERRIDE = "follow"
 POLL_SECONDS = 1
+LISTED_CHECKS = 3
 
 
 def build(services: Services, tab: gr.Tab) -> None:
@@ -28,16 +31,16 @@ def build(services: Services, tab: gr.Tab) -> None:
 
 def _machine(services: Services, tab: gr.Tab) -> None:
     store = services.store
-    card, shown = widgets.section(elem_id="machine"), gr.State("")
+
+    def card(_: object) -> str:
+        status = read_status(services.home)
+        limits = history.latest_limits(store, status.device, "limits") if status else None
+        return html.render("machine", status=status, limits=limits)
+
+    live(card, seconds=POLL_SECONDS, elem_id="machine")
     with gr.Row():
         again = gr.Button("Measure the limits again", size="sm", scale=0, min_width=190)
     widgets.job_watch(services, "limits", ["limits"])
-
-    def refresh(old: str) -> tuple[Any, str]:
-        status = read_status(services.home)
-        limits = history.latest_limits(store, status.device, "limits") if status else None
-        new = html.render("machine", status=status, limits=limits)
-        return gr.skip() if new == old else new, new
 
     def measure() -> None:
         if not any(job.kind == "limits" for job in store.active()):
@@ -48,7 +51,6 @@ def _machine(services: Services, tab: gr.Tab) -> None:
         if not (status and history.latest_limits(store, status.device, "limits")):
             measure()
 
-    gr.on([tab.select, gr.Timer(POLL_SECONDS).tick], refresh, shown, [card, shown], **QUIET)
     tab.select(measure_if_unknown, **QUIET)
     again.click(measure, **QUIET)
 
@@ -64,7 +66,9 @@ def _switches(services: Services, tab: gr.Tab) -> None:
     precision = gr.Radio(
         [(name.capitalize(), name) for name in kernels.PRECISIONS],
         label="Precision",
-        info="Exact changes nothing but rounding and the order of sums.",
+        info="Exact changes nothing but rounding and the order of sums. Fast runs the denoiser in 8 bits, which adds "
+        "error: tuning measures it.",
+        elem_id="precision",
     )
     for_one_op = [("As the family", NO_OVERRIDE), *(choice for choice in families if choice[1] != "stock")]
     with gr.Accordion("Override one op", open=False, elem_id="overrides"), gr.Row():
@@ -94,6 +98,13 @@ def _switches(services: Services, tab: gr.Tab) -> None:
     gr.on([control.input for control in controls], save, controls, in_force, trigger_mode="always_last", **ACTION)
 
 
+def _fast_errors() -> Markup:
+    checks = kernels.precision_checks()[:LISTED_CHECKS]
+    if not checks:
+        return markup.notice("The error of Fast is not measured yet. Tune your model now, and it will be.", "warning")
+    return markup.join(markup.notice(f"{one.model}, {figures.moment(one.checked_at)}. {one.summary}") for one in checks)
+
+
 def _describe(services: Services, policy: Policy) -> Markup:
     text = Markup('<p class="plan">The next job uses: <strong>{}</strong></p>').format(policy)
     if policy.family == "stock" and policy.overrides:
@@ -101,4 +112,9 @@ def _describe(services: Services, policy: Policy) -> Markup:
     status = read_status(services.home)
     asked = dict.fromkeys(name for name in (policy.family, *policy.overrides.values()) if name != "auto")
     reasons = [status.notice(name) for name in asked] if status else []
+    if policy.precision == "fast":
+        text += _fast_errors()
+    else:
+        quantising = [name for name in asked if precision_for(name) == "fast"]
+        reasons += [f"{figures.family_title(name)} runs only under precision Fast." for name in quantising]
     return text + markup.join(markup.notice(why, "warning") for why in reasons if why)

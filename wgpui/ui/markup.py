@@ -1,5 +1,6 @@
 """Pieces of HTML that the pages share. `Markup.format` escapes its arguments, so a user's text stays text."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from urllib.parse import quote
 
 import gradio as gr
 import jinja2
+from gradio.utils import get_upload_folder
 from markupsafe import Markup, escape
 
 from wgpui import units
@@ -21,7 +23,13 @@ def join(pieces: Iterable[object]) -> Markup:
     return Markup().join(piece if isinstance(piece, Markup) else str(piece) for piece in pieces)
 
 
+def without_upload_folders(text: object) -> str:
+    """The user knows an upload by its name, not by where Gradio keeps it."""
+    return re.sub(re.escape(get_upload_folder()) + r"[/\\][0-9a-f]{20,}[/\\]", "", str(text))
+
+
 def notice(text: object, tone: Literal["info", "warning", "error"] = "info") -> Markup:
+    text = without_upload_folders(text) if isinstance(text, Exception) else text
     role = "alert" if tone == "error" else "note"
     return Markup('<div class="notice notice-{}" role="{}">{}</div>').format(tone, role, text)
 
@@ -32,7 +40,7 @@ def refusals_shown() -> Iterator[None]:
     try:
         yield
     except (Refusal, OSError) as error:
-        raise gr.Error(str(escape(error)), title="Not done", print_exception=False) from error
+        raise gr.Error(str(escape(without_upload_folders(error))), title="Not done", print_exception=False) from error
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> Markup:

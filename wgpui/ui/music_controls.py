@@ -26,7 +26,7 @@ class MusicControls:
         self.fields: dict[str, Any] = {}
         with gr.Column(visible=False) as song:
             self._add_song(enhance)
-        with gr.Accordion("Cover or repaint a track of yours", open=False, visible=False) as own_track:
+        with gr.Accordion("Cover or repaint a track of yours", open=False, visible=False) as self.own_track:
             self._add_track()
 
         def adapt(name: str) -> Any:
@@ -36,7 +36,7 @@ class MusicControls:
                 return gr.skip()
             return [gr.update(visible=isinstance(spec, ModelSpec) and spec.takes(part)) for part in ("lyrics", "track")]
 
-        model.change(adapt, model, [song, own_track], trigger_mode="always_last", **QUIET)
+        model.change(adapt, model, [song, self.own_track], trigger_mode="always_last", **QUIET)
 
     def _add_box(self, name: str, label: str, placeholder: str, **options: Any) -> None:
         self.fields[name] = gr.Textbox("", label=label, placeholder=placeholder, max_lines=1, min_width=110, **options)

@@ -7,7 +7,7 @@ import gradio as gr
 from markupsafe import Markup
 
 from wgpui import units
-from wgpui.jobs import Job, JobStore, State
+from wgpui.jobs import JobStore, State
 from wgpui.jobs.store import MAX_QUEUE
 from wgpui.ui import markup
 from wgpui.ui.live import Actions, Data, Reply, View, live
@@ -29,28 +29,26 @@ def build_brief(services: Services) -> None:
 
 
 def _running(store: JobStore, brief: bool) -> Markup:
-    active = store.active()
-    running = [job for job in active if job.state is State.RUNNING]
-    paused = store.paused()
-    shown = running or ([] if paused else active[:1])
+    running, waiting, paused = store.running(), store.counts()[State.QUEUED], store.paused()
+    starting = store.active()[:1] if waiting and not (running or paused) else []
     return markup.render(
         "running",
         brief=brief,
-        jobs=shown,
+        jobs=running or starting,
         any_running=bool(running),
-        waiting=len(active) - len(shown),
+        waiting=waiting - len(starting),
         paused=paused,
-        news=_news(store, active) if brief else "",
+        news=_news(store) if brief else "",
         status=partial(markup.job_status, store),
         address=partial(markup.output_url, store.home),
     )
 
 
-def _news(store: JobStore, active: list[Job]) -> Markup:
+def _news(store: JobStore) -> Markup:
     """How the last job ended, for a while, or until the user starts another."""
     for job in store.ended(*BESIDE_THE_FORM, limit=1):
         ended = job.finished_at or 0
-        if time.time() - ended < NEWS_SECONDS and all(other.created_at < ended for other in active):
+        if time.time() - ended < NEWS_SECONDS and store.recent(limit=1)[0].created_at < ended:
             if job.kind == "download" and job.state is State.DONE:
                 return markup.notice(f"{job.result['model_title']} is downloaded and ready.")
             return markup.job_status(store, job)
