@@ -77,8 +77,9 @@ def open_inputs(home: Home, request: Request, spec: ModelSpec) -> dict[str, Any]
         opened["last_image"] = read_image(home.absolute(request.last_image), "last image")
     if request.video:
         assert request.frames and request.width and request.height
-        pictures = _probe(home.absolute(request.video)).pictures_at(spec.fps, request.frames)
-        opened["video"] = np.stack([fitted(Image.fromarray(one), request.width, request.height) for one in pictures])
+        size = request.width, request.height
+        pictures = _probe(home.absolute(request.video)).covering(*size).pictures_at(spec.fps, request.frames)
+        opened["video"] = np.stack([np.asarray(fitted(Image.fromarray(picture), *size)) for picture in pictures])
     if request.track and spec.audio:
         opened["track"] = read_track(home.absolute(request.track), spec.audio.rate)
     return opened
@@ -93,21 +94,28 @@ def save_video(
     fps: int,
     settings: dict[str, Any],
     after_frame: Callable[[], None],
+    joining_progress: Callable[[int, int], None] = lambda *_: None,
 ) -> dict[str, Any]:
     """A new part is joined to its clip, and a redrawn video keeps its sound. Gives the file's facts for the result."""
     from wgpui.media import joining
     from wgpui.media.video import write_video
 
     assert request.frames
-    facts, times = dict[str, Any](), None
+    facts, times, earlier = dict[str, Any](), None, 0
+
+    def progress(done: int, _total: int) -> None:
+        after_frame()
+        if done <= earlier:
+            joining_progress(done, earlier)
+
     if request.continues:
         clip = _probe(home.absolute(request.continues))
         frames, sound = joining.joined_frames(clip, frames), joining.joined_sound(clip, sound, request.frames, fps)
-        times = joining.joined_times(clip, request.frames, fps)
+        times, earlier = joining.joined_times(clip, request.frames, fps), clip.frames
         facts = {"frames": len(times) - 1, "fps": float((len(times) - 1) / times[-1])}
     elif request.video:
         sound = _probe(home.absolute(request.video)).sound(seconds=request.frames / fps) or sound
-    write_video(path, frames, fps, settings, lambda *_: after_frame(), sound, times)
+    write_video(path, frames, fps, settings, progress, sound, times)
     return facts | {"sound": sound and {"channels": len(sound.samples), "rate": sound.rate}}
 
 

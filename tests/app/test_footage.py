@@ -60,6 +60,11 @@ def test_frames_that_a_phone_trimmed_off_stay_hidden(tmp_path):
     assert numbers(pictures(path)) == list(range(3, 12))
 
 
+def test_a_turned_video_is_decoded_no_larger_than_it_takes(tmp_path):
+    video = probe(write(tmp_path / "a.mov", numbered(2), turn=(90,)))
+    assert [video.covering(side, side).last_picture().shape for side in (16, 64)] == [(24, 16, 3), (48, 32, 3)]
+
+
 def test_pixels_that_are_not_square(tmp_path):
     path = write(tmp_path / "a.mp4", numbered(2), sample_aspect_ratio=Fraction(4, 3))
     assert pictures(path).shape == (2, 32, 64, 3)

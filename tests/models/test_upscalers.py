@@ -132,10 +132,7 @@ def kandinsky_folder(tmp_path_factory):
     return folder
 
 
-on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the tiny model's heads are too small for flex attention")
-
-
-@on_cpu
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it compares in fp32")
 def test_kandinsky_gives_what_the_stock_pipeline_does(kandinsky_folder):
     stock = tiny_upscalers.kandinsky()
     expected = stock(FRAMES[:5] / np.float32(255), 2, 2, generator=torch.Generator().manual_seed(0), output_type="np")
@@ -143,14 +140,12 @@ def test_kandinsky_gives_what_the_stock_pipeline_does(kandinsky_folder):
     assert [one.kind for one in library.scan([kandinsky_folder.parent]) if one.path == kandinsky_folder] == ["upscaler"]
 
 
-@on_cpu
 @pytest.mark.parametrize(("count", "height", "width", "scale"), [(2, 7, 10, 4), (1, 8, 16, 2.25)])
 def test_kandinsky_keeps_frames_and_pixels_that_are_off_its_grid(kandinsky_folder, count, height, width, scale):
     found = enlarged(kandinsky_folder, FRAMES[:count, :height, :width], scale)
     assert found.shape == (count, height * scale, width * scale, 3)
 
 
-@on_cpu
 @pytest.mark.parametrize("count", [1, 9, 10, 14, 15, 40])
 def test_kandinskys_runs_join_with_every_frame_once_and_shorten_out_of_memory(kandinsky_folder, monkeypatch, count):
     lengths = []

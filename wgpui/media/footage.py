@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
@@ -55,6 +55,11 @@ class Footage:
         """The mean, where it varies."""
         return float(self.frames / self.times[-1])
 
+    def covering(self, width: int, height: int) -> "Footage":
+        """No larger than it takes to fill that size. Scaling as it is decoded saves most of the time."""
+        share = min(1, max(width / self.width, height / self.height))
+        return replace(self, width=max(1, round(self.width * share)), height=max(1, round(self.height * share)))
+
     def pictures(self) -> Iterator[np.ndarray]:
         """Every frame as uint8 [H, W, 3], one at a time. Raises a Refusal where the file is damaged."""
         return map(self._picture, self._decoded(0))
@@ -93,9 +98,8 @@ class Footage:
         with _opened(self.path) as (container, stream):
             stream.thread_type = "AUTO"
             if first:  # from a second before: an open group of pictures leans on the one before it
-                container.seek(
-                    math.floor((self.start + max(self.times[first] - 1, 0)) / stream.time_base), stream=stream
-                )
+                before = self.start + max(self.times[first] - 1, Fraction(0))
+                container.seek(math.floor(before / stream.time_base), stream=stream)
             try:
                 for frame in container.decode(stream):
                     time = (frame.pts or 0) * stream.time_base - self.start

@@ -25,7 +25,7 @@ def joined_frames(earlier: Footage, new: Iterator[np.ndarray]) -> Iterator[np.nd
     """At the new part's size. Its first frame repeats the clip's last, and so shows how far its colours are off."""
     repeat = next(new)
     height, width = repeat.shape[:2]
-    for picture in earlier.pictures():
+    for picture in earlier.covering(width, height).pictures():
         yield (last := np.asarray(fitted(Image.fromarray(picture), width, height)))
     table = _matching(repeat, last)
     for frame in new:

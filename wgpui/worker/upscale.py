@@ -1,5 +1,6 @@
 """The upscale job: a video in, a larger MP4 out, with every frame at its own time, and the sound."""
 
+import gc
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -38,6 +39,8 @@ def run(context: JobContext) -> dict[str, Any]:
         size = request["width"], request["height"]
         frames = upscale(upscaler, footage.pictures(), request["scale"], size, notes.append, context.stop_if_cancelled)
         write_video(path, frames, footage.fps, settings, progress, sound, footage.times)
+    gc.collect()  # a routed model refers to itself
+    torch.cuda.empty_cache()
     recording = log.to_dict()
     return {
         "video": context.home.relative(path),
