@@ -32,18 +32,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="synthetic:wan2.1-t2v-1.3b")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-tuning", action="store_true", help="use only the tuning results that are stored")
     options = parser.parse_args()
     loaded, request = load(resolve(options.model), pin=Placement.GPU), Request(options.model, "")
     pipe, job = loaded.pipe, fitted_job(loaded, request)
     pipe.vae.to(loaded.dtype)
     probes = denoiser_call(loaded, request), decode_call(loaded, request, loaded.family.tuning_frames)
-    with kernels.use(*SIDES["fast"]):  # which tunes the exact ops too
-        for check in kernels.tune(lambda: [probe() for probe in probes]).precision:
-            print(check.summary)
+    if not options.no_tuning:
+        with kernels.use(*SIDES["fast"]):  # which tunes the exact ops too
+            print(*(check.summary for check in kernels.tune(lambda: [probe() for probe in probes]).precision))
     text = noise(0, 1, PROMPT_TOKENS, pipe.transformer.config.text_dim).to(loaded.device, loaded.dtype)
 
-    def clip() -> torch.Tensor:
-        size = {"width": job.width, "height": job.height, "num_frames": job.frames}
+    def clip(frames: int = job.frames) -> torch.Tensor:
+        size = {"width": job.width, "height": job.height, "num_frames": frames}
         sampling = {"num_inference_steps": STEPS, "guidance_scale": 1.0, "generator": torch.Generator().manual_seed(0)}
         return pipe(prompt_embeds=text, **size, **sampling, output_type="pt").frames
 
@@ -51,6 +52,8 @@ def main() -> int:
         with kernels.use(*policy):
             for probe in probes:
                 probe()
+    with kernels.use(*SIDES["exact"]):  # so that no side pays for the first use of the pipeline's own code
+        clip(frames=5)
     seconds: dict[str, list[float]] = {name: [] for name in SIDES}
     for turn in range(options.rounds):
         for name in list(SIDES)[:: 1 if turn % 2 else -1]:

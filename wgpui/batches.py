@@ -53,14 +53,16 @@ def takes(
     count = fields.whole("The number of seeds", count, 1, limit)
     if seeds and count > 1:
         raise Refusal("Give either a list of seeds or a number of them, not both.")
-    if (total := len(rows or [None]) * (len(seeds or ()) or count)) > limit:
+    each: Sequence[Row | None] = rows or [None]
+    if (total := len(each) * (len(seeds or ()) or count)) > limit:
         raise Refusal(f"That makes {total:,} clips, and a batch may have {limit:,}.")
     found = []
-    for row in rows or [None]:
+    for row in each:
         own = dict(row.values) if row else {}
         if own.keys() & {"frames", "seconds"}:
             own = {"frames": None, "seconds": None} | own
-        asked = replace(request, **own | {"options": {**request.options, **own.get("options", {})}})
+        own["options"] = {**request.options, **own.get("options", {})}
+        asked = replace(request, **own)
         first = None if asked.seed == RANDOM_SEED else asked.seed
         listed = seeds if seeds and "seed" not in own else [None if first is None else first + n for n in range(count)]
         found += [Take(replace(asked, seed=seed), row) for seed in listed]

@@ -29,7 +29,7 @@ def continuation(path: Path, notes: list[str] | None = None) -> Request:
         if notes is not None and len(request.loras) < len(settings.get("loras") or ()):
             notes.append("A LoRA that the clip was made with is not on this computer, and is left out.")
     unset: dict[str, Any] = dict.fromkeys((*PATH_FIELDS, "video_strength", "seed"))
-    return replace(request, **unset | {"continues": str(path)})
+    return replace(replace(request, **unset), continues=str(path))
 
 
 def upscalers(home: Home) -> list[Upscaler]:

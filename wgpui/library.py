@@ -170,7 +170,8 @@ def _number(value: object) -> int | None:
 
 
 def _item_from(row: sqlite3.Row) -> Item:
-    return Item(**dict(row) | {name: bool(row[name]) for name in ("favourite", "deleted")})
+    marks: dict[str, Any] = {name: bool(row[name]) for name in ("favourite", "deleted")}
+    return Item(**dict(row) | marks)
 
 
 def _filter(search: str, favourites: bool, medium: str | None, deleted: bool) -> tuple[str, list[object]]:

@@ -66,11 +66,20 @@ def _launch_of(op: Op, family: str, args: Args) -> Choice:
     return choice.choose_within(op, family, args, op.large(*args))._replace(family=family)
 
 
+def _verdict(judge: Judge, chosen: Choice) -> tuple[float | None, str | None]:
+    try:
+        return (None, chosen.reason) if chosen.reason else judge.check(chosen.family, chosen.config)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:  # such as another library that is broken
+        return None, choice.first_line(error)
+
+
 def _bench_case(op: Op, label: str, args: Args) -> list[BenchRow]:
     device, cost, judge = args[0].device, op.cost(*args), Judge(op, args)
     rows, timed = [], []
     for chosen in (Choice("native"), *(_launch_of(op, family, args) for family in choice.challengers(op))):
-        error, reason = (None, chosen.reason) if chosen.reason else judge.check(chosen.family, chosen.config)
+        error, reason = _verdict(judge, chosen)
         if reason:
             rows.append(BenchRow(op.name, label, chosen.family, None, *cost, None, reason))
         else:

@@ -88,7 +88,8 @@ def colour_map(loaded: LoadedModel) -> Tensor:
     finally:
         loaded.clean_up()
     latents = _as_denoised(vae, spec.family, encoded[:, :, 1:].movedim(1, -1))
-    colours = functional.adaptive_avg_pool3d(clips[:, :, 1:], latents.shape[1:4]).movedim(1, -1).flatten(0, 3)
+    frames, height, width = latents.shape[1:4]
+    colours = functional.adaptive_avg_pool3d(clips[:, :, 1:], (frames, height, width)).movedim(1, -1).flatten(0, 3)
     inputs = functional.pad(latents.flatten(0, 3), (0, 1), value=1).double()
     penalty = RIDGE * len(inputs) * torch.diag(functional.pad(inputs[:, :-1].var(0), (0, 1)) + 1e-6)
     wanted = 127.5 * colours.double() + 127.5

@@ -30,7 +30,7 @@ class _Streams(TransformerBlockMetadata):
     @classmethod
     def of(cls, block: nn.Module) -> "_Streams":
         _, video, second, *_ = inspect.signature(type(block).forward).parameters
-        return cls(0, 1, names=(video, second)) if second in SOUND_STREAMS else cls(0, None, names=(video,))
+        return cls(0, 1, names=(video, second)) if second in SOUND_STREAMS else cls(0, names=(video,))
 
     def _get_parameter_from_args_kwargs(self, identifier: str, args: Any = (), kwargs: Any = None) -> Any:
         place = int(identifier != "hidden_states")

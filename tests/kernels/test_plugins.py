@@ -35,6 +35,9 @@ for name in kernels.FAMILIES[4:]:
         right = torch.allclose(swiglu_(x.clone(), gate), x * torch.nn.functional.silu(gate), atol=1e-6)
     found["calls"][name] = log.calls[0].family, log.calls[0].reason, right
 found["tuned"] = kernels.tune(lambda: swiglu_(x.clone(), gate)).to_dict()["results"][0]["candidates"]
+from wgpui_kernels import benchmark
+benchmark.CPU_FLOPS = 1e4
+found["benched"] = {row.family: row.reason for row in kernels.bench(["swiglu"])}
 print(json.dumps(found))
 """
 
@@ -72,6 +75,7 @@ def test_the_example_is_listed_run_and_tuned_with_no_triton(found):
     assert found["calls"]["pieces"] == ["pieces", None, True]
     timed = [row["config"] for row in found["tuned"] if row["family"] == "pieces" and row["ms"]]
     assert timed == [{"PIECES": 4}, {"PIECES": 16}]
+    assert found["benched"]["pieces"] is None
 
 
 @pytest.mark.parametrize(
@@ -92,3 +96,4 @@ def test_a_broken_plugin_is_a_reason_and_the_result_is_right(found, name, listed
     assert (status["available"], family, right) == (listed, "native", True)
     assert reason in (passed_over if listed else status["reason"])
     assert not any(row["ms"] for row in found["tuned"] if row["family"] == name)
+    assert reason in found["benched"][name] if listed else name not in found["benched"]

@@ -43,9 +43,8 @@ def enhanced(
         field = planned.assignment.field
         ensure_downloaded(store, planned.enhancer, agreed)
         say("\n".join([f"{planned.enhancer.title} writes the {field}.", *planned.notes]))
-        job = follow(
-            store, enhancing.submit(store, planned, policy, clip.vram, supervisor and supervisor.batch), supervisor
-        )
+        batch = supervisor.batch if supervisor else None
+        job = follow(store, enhancing.submit(store, planned, policy, clip.vram, batch), supervisor)
         again = generation.plan(replace(clip.request, **{field: job.result["text"]}))
         notes = list(dict.fromkeys([*clip.notes, *again.notes]))
         clip = replace(

@@ -10,7 +10,7 @@ from wgpui.jobs.job import stage_title
 from wgpui.report import NO_FIGURE
 
 PART_TITLES = {"denoiser": "One denoiser call", "decode": "Decode", "denoise": "Denoising", "total": "Whole clip"}
-NOTHING_IN_8_BITS = "Precision fast ran no layer in 8 bits here, so its result is that of exact."
+NO_FAST_CHECK = "Precision fast has no measured error: it runs no layer in 8 bits here, or the check could not be made."
 FAMILY_TITLES = {"auto": "Auto", "triton": "Triton", "native": "Native", "stock": "Stock"}
 # The same as in panel.css.
 COLOURS = {
@@ -139,7 +139,7 @@ def fast_remarks(checks: Iterable[Mapping[str, Any]]) -> list[str]:
     """For a tuning under precision fast, from its stored checks."""
     from wgpui_kernels.precision import describe  # brings in torch
 
-    return [f"Precision fast. {describe(check)}" for check in checks] or [NOTHING_IN_8_BITS]
+    return [f"Precision fast. {describe(check)}" for check in checks] or [NO_FAST_CHECK]
 
 
 def absence(machine: Mapping[str, Any], name: str) -> str | None:

@@ -85,7 +85,7 @@ class ModelBench:
     @property
     def kernel_cells(self) -> list[tuple[str, ...]]:
         """The greatest loss against the roofline first."""
-        cells = []
+        cells: list[tuple[str, ...]] = []
         for side, kernels in self.kernels.items():
             own = [kernel for kernel in kernels if side == "auto" or kernel.stage == "denoiser"]
             for place, kernel in enumerate(own):

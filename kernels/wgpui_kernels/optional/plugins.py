@@ -25,13 +25,15 @@ def plugins(taken: Collection[str]) -> list[Family]:
         entries[entry.name.partition(".")[0], entry.dist.name if entry.dist else ""].append(entry)
     found: dict[str, Family] = {}
     for (name, package), own in sorted(entries.items()):
-        about, modules = own[0].dist.metadata, {entry.name.partition(".")[2]: entry.value for entry in own}
+        assert own[0].dist  # `entry_points` reads them from distributions
+        about, modules = own[0].dist.metadata.json, {entry.name.partition(".")[2]: entry.value for entry in own}
         misnamed = None
         if name in taken or name in found or not NAME.fullmatch(name):
             misnamed = f"the name {name!r} is taken, or is not in lower-case letters"
             name = f"plugin_{re.sub(r'[^a-z0-9]', '_', package.lower())}"
-        version = functools.cache(functools.partial(_version, package, about["Version"], modules, misnamed))
-        found[name] = Family(name, name, about.get("Summary") or f"From the package {package}.", modules, version)
+        version = functools.cache(functools.partial(_version, package, str(about["version"]), modules, misnamed))
+        summary = str(about.get("summary") or f"From the package {package}.")
+        found[name] = Family(name, name, summary, modules, version)
     return list(found.values())
 
 

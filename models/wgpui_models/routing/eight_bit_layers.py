@@ -78,8 +78,8 @@ def _rounded(x: Tensor, kind: torch.dtype, gelu: str) -> Rows:
 def _rounded_weight(layer: Any, like: Tensor, outputs: slice | None, kind: torch.dtype) -> tuple[Rows, Any] | None:
     """With the bias. An fp8 checkpoint's is used as it is."""
     if type(layer) is Fp8Linear and layer.kind == kind and is_bare(layer) and layer.weight.device == like.device:
-        rows, scales = outputs or EVERY, layer.scale
-        scales = like.new_ones(1, 1, dtype=torch.float32) if scales is None else scales.float()
+        rows = outputs or EVERY
+        scales = like.new_ones(1, 1, dtype=torch.float32) if layer.scale is None else layer.scale.float()
         weight = Rows(layer.fp8[rows], scales.expand(layer.out_features, 1)[rows].contiguous())
         return weight, None if layer.bias is None else layer.bias[rows]
     weights = weights_at_hand(layer, like, outputs)

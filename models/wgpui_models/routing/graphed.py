@@ -48,7 +48,7 @@ def weights_state(model: nn.Module) -> Hashable | None:
     layers: list[Any] = [model]
     for layer in layers:
         fields = vars(layer)
-        if layer is not model and (not _is_known(type(layer)) or _needs_python(fields)):
+        if layer is not model and (not _is_known(layer.__class__) or _needs_python(fields)):
             return None
         state.append((id(layer), "forward" in fields))
         for tensors in (fields["_parameters"], fields["_buffers"]):

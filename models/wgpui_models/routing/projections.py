@@ -95,7 +95,7 @@ def opened(
         elif head_dim:
             out = row_map_by_weight(x, *weights, 0, 1, head_dim).flatten(-2)
         else:
-            out = linear_by_weight(x, *weights, "" if adapters else gelu)
+            out = linear_by_weight(x, weights[0], weights[1], "" if adapters else gelu)
         for down, up, scale in adapters:
             narrow = linear(x, down).flatten(0, -2)
             out.view(len(narrow), -1).addmm_(narrow, (up if outputs is None else up[outputs]).T, alpha=scale)

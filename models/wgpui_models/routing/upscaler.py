@@ -39,5 +39,5 @@ def routes(model: nn.Module) -> Routes:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)}
     left_stock = {name: why for name, layer in layers.items() if (why := _why_stock(layer))}
     forward = _channels_last if type(model).__name__ in CHANNELS_LAST else _channels_first
-    forwards = {layer: forward for name, layer in layers.items() if name not in left_stock}
+    forwards: dict[nn.Module, Any] = {layer: forward for name, layer in layers.items() if name not in left_stock}
     return Routes({model: outermost(), **forwards}, left_stock=left_stock)

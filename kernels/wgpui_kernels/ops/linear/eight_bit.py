@@ -22,7 +22,7 @@ def _scaled(product: Tensor, x_scales: Tensor, weight_scales: Tensor, bias: Tens
     return product if bias is None else product.add_(bias)
 
 
-def _with_room_after(x_scales: Tensor, weight_scales: Tensor) -> tuple[Tensor, ...]:
+def _with_room_after(x_scales: Tensor, weight_scales: Tensor) -> tuple[Tensor, Tensor]:
     """`torch._scaled_mm` can read scales up to the end of its last tile, which faults where their memory ends."""
     sizes = len(weight_scales), len(x_scales), SPARE_SCALES
     room = x_scales.new_empty(sum(sizes), 1)

@@ -24,7 +24,7 @@ def quantise_rows(
     for run in tl.static_range(RUNS):
         x = tl.load(x_ptr + offsets + run * COLUMNS, live & (column < WIDTH - run * COLUMNS), other=0.0)
         x = gelu(x.to(tl.float32), GELU)
-        runs, largest = runs + (x,), tl.maximum(largest, tl.abs(x))  # noqa: RUF005
+        runs, largest = runs + (x,), tl.maximum(largest, tl.abs(x))  # type: ignore[assignment]  # noqa: RUF005
     scale = scale_for(tl.max(largest, 1), values_ptr)
     factor = (1.0 / scale)[:, None]
     # A thread stores the 8 columns that it loaded: wider stores would send the row through shared memory.
