@@ -42,7 +42,7 @@ def test_use_is_a_block_or_a_plain_call():
 
 @pytest.mark.parametrize(
     ("arguments", "named"),
-    [(("cuda",), "cuda"), (("auto", "fast"), "fast"), (("auto", "exact", {"norm": "native"}), "norm")],
+    [(("metal",), "metal"), (("auto", "rough"), "rough"), (("auto", "exact", {"norm": "native"}), "norm")],
 )
 def test_an_unknown_name_is_refused_and_changes_nothing(arguments, named):
     with pytest.raises(ValueError, match=f"'{named}': choose from"):

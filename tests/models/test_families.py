@@ -22,6 +22,7 @@ from wgpui_models.loading import load
 from wgpui_models.plan import Placement
 from wgpui_models.request import Request
 from wgpui_models.routing.binding import has_hooks, watch
+from wgpui_models.widening import widen
 
 REQUEST = Request(prompt="a red circle", negative_prompt="blue", width=64, height=64, frames=9, steps=2, seed=3)
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (128, 64, 3), dtype=np.uint8))
@@ -195,7 +196,7 @@ def test_in_sixteen_bits_it_generates_and_the_truth_is_the_widened_model(name, s
     assert generate(loaded, replace(request, frames=1), image).frames.shape == (1, 64, 64, 3)
     for part in ("transformer", "vae"):
         wide.modules()[part].load_state_dict(loaded.modules()[part].state_dict())
-    inputs = {key: probes._widen(value) for key, value in probes._denoiser_inputs(loaded, REQUEST).items()}
+    inputs = {key: widen(value) for key, value in probes._denoiser_inputs(loaded, REQUEST).items()}
     with probes.stock_in_fp32():
         expected = probes._denoise(wide, inputs), probes.decode_call(wide, REQUEST)()
     for truth, wanted in zip((probes.denoiser_truth, probes.decode_truth), expected, strict=True):

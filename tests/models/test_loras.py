@@ -22,6 +22,7 @@ from wgpui_models.generation import generate
 from wgpui_models.loading import load
 from wgpui_models.placement import Placement
 from wgpui_models.request import Request, settle
+from wgpui_models.widening import widen
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
@@ -53,7 +54,7 @@ def call(loaded, *named, model=None):
     request = replace(PROBE, loras=list(named))
     if model is None:
         return probes.denoiser_call(loaded, request)()
-    inputs = tree_map_only(torch.Tensor, probes._widen, probes._denoiser_inputs(loaded, request))
+    inputs = tree_map_only(torch.Tensor, widen, probes._denoiser_inputs(loaded, request))
     with torch.no_grad(), kernels.use("stock"):
         outputs = model(**inputs, return_dict=False)
     return outputs[0] if len(outputs) == 1 else torch.cat([output.flatten() for output in outputs])
