@@ -48,7 +48,7 @@ def work(store, monkeypatch):
 
 def test_generate_enhance_stores_both_prompts(talker, work, tmp_path, monkeypatch, capsys):
     for module in ("enhance", "generate"):
-        monkeypatch.setattr(f"wgpui.cli.{module}.follow", lambda _, job: work(job))
+        monkeypatch.setattr(f"wgpui.cli.{module}.follow", lambda _, job, supervisor=None: work(job))
     flags = [f"--{name}={value}" for name, value in QUICK.items()]
     asked = ["generate", "--prompt", "a fox", "--seed=7", "--kernels=native", "--enhancer", talker, "--json", *flags]
     assert main(asked) == 1

@@ -174,6 +174,7 @@ def test_the_queue_in_two_tabs_a_dropped_result_and_a_preset(page, app, store, t
     expect(prompt).to_have_value("half a thought")
     assert store.get(green.id).request["request"] == green.request["request"] | {"prompt": "yellow"}
     button(other, "Resume").click()
+    expect(other.get_by_role("tabpanel").filter(visible=True)).not_to_contain_text("The queue is paused.")
     other.close()
     wait_for(lambda: not store.active(), "the queue to empty")
     assert [job.id for job in store.ended(state=State.DONE, limit=3)] == [red.id, green.id, last.id]

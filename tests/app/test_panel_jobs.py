@@ -160,7 +160,7 @@ def test_results_are_exported_reset_imported_and_marked_stale(store, run, tmp_pa
 
 
 def test_a_model_that_is_not_downloaded_is_tuned_on_synthetic_weights_with_no_prompt_or_image(monkeypatch):
-    monkeypatch.setattr(requests, "is_downloaded", lambda spec: False)
+    monkeypatch.setattr(requests.any_model, "is_downloaded", lambda spec: False)
     planned = requests.plan_probes(Request("wan2.1-i2v-14b-480p", frames=80))
     assert (planned.request.model, planned.request.frames) == ("synthetic:wan2.1-i2v-14b-480p", 81)
     assert [note.split()[-1] for note in planned.notes] == ["fast.", "frames."]
@@ -447,7 +447,7 @@ def test_every_family_is_tuned_plotted_and_compared(store, run, name, options):
 
 def test_a_full_comparison_keeps_each_sides_sound(store, run):
     job = run(compare(store, "stock", "native", request=family_clip("ltx-2.3-distilled", stages="2"), rounds=1))
-    assert list(job.result["stages"]) == ["text", "denoise", "upsample", "refine", "decode", "sound", "total"]
+    assert list(job.result["stages"]) == ["text", "denoise", "upsample", "refine", "sound", "decode", "total"]
     assert job.result["stages"]["upsample"]["winner"] is None
     assert "two stages" in CompareSummary(job).subject
     videos = job.result["videos"]

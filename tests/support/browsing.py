@@ -9,7 +9,13 @@ from wgpui.jobs import State
 
 
 def open_tab(page, name):
-    page.get_by_role("tab", name=name, exact=True).click()
+    tab, more = page.get_by_role("tab", name=name, exact=True), page.locator("#pages .overflow-menu > button").first
+    expect(tab.or_(more.filter(visible=True)).first).to_be_visible()
+    if tab.is_visible():
+        tab.click()
+    else:  # a phone has no room for it
+        more.click()
+        button(page.locator("#pages .overflow-dropdown"), name).click()
     return page.get_by_role("tabpanel").filter(visible=True)
 
 

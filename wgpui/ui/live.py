@@ -18,10 +18,10 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from wgpui.ui import markup
+from wgpui.ui import audio_player, markup
 from wgpui_models.errors import Refusal
 
-SCRIPT = Path(__file__).with_name("live.js").read_text(encoding="utf-8")
+SCRIPT = Path(__file__).with_name("live.js").read_text(encoding="utf-8") + audio_player.FOLLOW_PLAYHEAD
 View = Mapping[str, Any]  # what one browser tab has chosen to see, such as a search and a page
 Data = Mapping[str, str]  # the data attributes of what was clicked
 

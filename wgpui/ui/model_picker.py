@@ -40,6 +40,7 @@ class ModelPicker:
         self.services, self.with_enhancers = services, with_enhancers
         self.base, self.name = (gr.Textbox(STARTER.name, visible="hidden") for _ in range(2))
         self.preset, self.looked_at = gr.Textbox("", visible="hidden"), gr.Number(visible="hidden")
+        self.last_shown = gr.State()
         with gr.Group():
             self.listed = gr.Dropdown(self._choices([]), value=STARTER.name, label="Model", filterable=False)
             self.typed = gr.Textbox(
@@ -72,7 +73,7 @@ class ModelPicker:
                 )
             return ""
 
-        shown = [self.name, self.listed, self.typed, self.card, self.download, *self.own.parts]
+        shown = [self.last_shown, self.name, self.listed, self.typed, self.card, self.download, *self.own.parts]
         # The arguments of an event that looks at the disk again, as after a download. It goes through the one event
         # below, whose answers cannot overtake each other.
         self.refresh: dict[str, Any] = {"fn": None, "outputs": self.looked_at, "js": "() => Date.now()"}
@@ -83,7 +84,13 @@ class ModelPicker:
         gr.on(events, None, [self.listed, self.typed], self.base, js=choose)
         self.listed.select(None, None, files, js="() => [[]]")
         self.card.click(choose_from_card, None, self.base, **QUIET)
-        gr.on([field.change for field in (*chosen, self.looked_at)], self._show, chosen, shown, **LATEST)
+        gr.on(
+            [field.change for field in (*chosen, self.looked_at)],
+            self._show,
+            [*chosen, self.last_shown],
+            shown,
+            **LATEST,
+        )
         self.download.click(start_download, chosen, None, **ACTION)
         inputs = [self.name, *self.own.fields.values()]
         gr.on([field.change for field in inputs], preset, inputs, self.preset, **LATEST)
@@ -117,7 +124,7 @@ class ModelPicker:
             *((resolve(SYNTHETIC + spec.name).title, SYNTHETIC + spec.name) for spec in REAL_MODELS),
         ]
 
-    def _show(self, base: str, files: list[str] | None, fp8: bool) -> dict[Any, Any]:
+    def _show(self, base: str, files: list[str] | None, fp8: bool, last_shown: object) -> dict[Any, Any]:
         found: list[Found] = []
         spec: AnyModel | None = None
         with suppress(Refusal, OSError):  # the Models page names the cause
@@ -132,8 +139,10 @@ class ModelPicker:
             }
         choices = self._choices(found)
         is_listed = base != OTHER and any(base == value for _, value in choices)
-        changes[self.listed] = gr.update(choices=choices, value=base if is_listed else OTHER)
-        changes[self.typed] = gr.update(visible=False) if is_listed else gr.update(value=base, visible=True)
+        changes |= {self.last_shown: (base, is_listed), self.listed: gr.update(choices=choices)}
+        if last_shown != (base, is_listed):  # or a slow look at the disk would undo what was chosen meanwhile
+            changes[self.listed] = gr.update(choices=choices, value=base if is_listed else OTHER)
+            changes[self.typed] = gr.update(visible=False) if is_listed else gr.update(value=base, visible=True)
         return changes | (self.own.offered(spec, found) if base else {})
 
 

@@ -46,7 +46,8 @@ class SourceControls:
         self.rows += [clip, self._add_picture("last_image", "Last frame (optional)", "last-image")]
 
         # Not when the source changes: restored settings change it before the model's name has followed.
-        model.change(self._adapt, [model, self.source], self.source, trigger_mode="always_last", **QUIET)
+        state = [self.source, gr.State(False)]
+        model.change(self._adapt, [model, self.fields["image"], *state], state, trigger_mode="always_last", **QUIET)
         shown = [*self.rows, self.fields["video_strength"]]
         changes = [model.change, self.source.change]
         gr.on(changes, self._show, [model, self.source], shown, trigger_mode="always_last", **QUIET)
@@ -58,13 +59,16 @@ class SourceControls:
         file.change(lambda path: _thumbnail(path, label), file, thumbnail, **QUIET)
         return row
 
-    def _adapt(self, model: str, source: str) -> Any:
+    def _adapt(self, model: str, image: str | None, source: str, was_imposed: bool) -> Any:
+        """A photo that only the last model asked for, and that was never added, is not asked for by the next."""
         try:
             spec = resolve(model)
         except Refusal:  # the model's card names the cause
             return gr.skip()
-        instead: dict[str, Any] = {"value": "prompt" if offers(spec, "prompt") else "image"}
-        return gr.update(**_on_offer(spec), **({} if offers(spec, source) else instead))
+        imposed = not offers(spec, "prompt")
+        stays = offers(spec, source) and not (was_imposed and source == "image" and not image)
+        instead: dict[str, Any] = {} if stays else {"value": "image" if imposed else "prompt"}
+        return gr.update(**_on_offer(spec), **instead), imposed
 
     def _show(self, model: str, source: str) -> Any:
         try:
