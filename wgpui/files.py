@@ -45,6 +45,11 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def free_bytes(folder: Path) -> int:
+    """On the disk that holds this folder, or will once it is made."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+
+
 def remove_partials(folder: Path, stem: str) -> None:
     """What a killed process left of the files whose names begin with `stem`."""
     for partial in folder.glob(f".{glob.escape(stem[:PARTIAL_NAME_LETTERS])}[.-]*{PARTIAL_SUFFIX}"):

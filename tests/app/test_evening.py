@@ -24,7 +24,8 @@ MARKUP = '=1+1 <img src=x onerror="throw 1"> ${1+1} {{value}} red'
 
 @pytest.fixture(scope="module")
 def app(tmp_path_factory):
-    with running_app(Home(tmp_path_factory.mktemp("evening").resolve()), CUDA_VISIBLE_DEVICES="") as app:
+    folder = tmp_path_factory.mktemp("evening").resolve()
+    with running_app(Home(folder), CUDA_VISIBLE_DEVICES="", HF_HUB_CACHE=str(folder / "no" / "cache yet")) as app:
         yield app
     assert "Traceback" not in app.log.read_text()
 
@@ -63,6 +64,9 @@ def test_from_a_phone_photo_to_forty_prompts_overnight(page, app, store, tmp_pat
     latest, plan, start = (page.locator(part) for part in ("#latest", "#plan", "#generate"))
     expect(latest).to_contain_text("Make your first video")
     expect(start).to_be_in_viewport(ratio=1)
+
+    expect(open_tab(page, "Models")).to_contain_text("Wan 2.1 1.3B")
+    open_tab(page, "Generate")
 
     # Eight drafts from the photo.
     drop(page, photo)

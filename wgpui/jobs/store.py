@@ -1,13 +1,13 @@
 """The queue: jobs in SQLite, their order, and whether they may start."""
 
 import json
-import shutil
 import sqlite3
 import time
 from dataclasses import asdict, fields
 from typing import Any, Self
 
 from wgpui import units
+from wgpui.files import free_bytes
 from wgpui.gpu import NO_GPU, current_gpu
 from wgpui.home import Home
 from wgpui.jobs.database import Database, Values, storable
@@ -244,7 +244,7 @@ class JobStore:
         return rows[0][0] if rows else None
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self.home.outputs if self.home.outputs.exists() else self.home.root).free
+        return free_bytes(self.home.outputs)
 
     def claim(self, gpu: str, only: int | str | None = None) -> Job | None:
         """Marks the first job that this GPU may take as running. `only` is a job's id or a batch's name."""

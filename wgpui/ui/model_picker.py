@@ -118,9 +118,10 @@ class ModelPicker:
         models = [one for one in found if is_model(one)]
         return [
             *((spec.title, spec.name) for spec in (*STARTERS, *REAL_MODELS)),
-            *((one.title, one.name) for one in models if one.name not in CATALOG),
             *((f"Prompt enhancer: {row.title}", row.name) for row in ENHANCERS.values() if self.with_enhancers),
             ("A folder or a hub id…", OTHER),
+            # After the others, which then keep their places if a find arrives while the list is open.
+            *((one.title, one.name) for one in models if one.name not in CATALOG),
             *((resolve(SYNTHETIC + spec.name).title, SYNTHETIC + spec.name) for spec in REAL_MODELS),
         ]
 

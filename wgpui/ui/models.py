@@ -1,6 +1,5 @@
 """The Models page: what is on this computer, what can be downloaded, and where else to look."""
 
-import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +9,7 @@ from huggingface_hub import constants
 from markupsafe import Markup
 
 from wgpui import any_model, collection, units
+from wgpui.files import free_bytes
 from wgpui.home import Home
 from wgpui.jobs import Job
 from wgpui.ui import kernels_widgets as widgets
@@ -78,7 +78,7 @@ def _lists(home: Home) -> Markup:
         "models",
         folders=collection.folders(home),
         cache=cache,
-        free=shutil.disk_usage(cache).free,
+        free=free_bytes(cache),
         usable=[one for one in found if not one.problem],
         unusable=[one for one in found if one.problem],
         offered={title: [row for row in rows if not any_model.is_downloaded(row)] for title, rows in groups.items()},
