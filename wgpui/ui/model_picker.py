@@ -128,6 +128,7 @@ class ModelPicker:
     def _show(self, base: str, files: list[str] | None, fp8: bool, last_shown: object) -> dict[Any, Any]:
         found: list[Found] = []
         spec: AnyModel | None = None
+        changes: dict[Any, Any]
         with suppress(Refusal, OSError):  # the Models page names the cause
             found = collection.on_disk(self.services.home)
         try:
