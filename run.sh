@@ -75,11 +75,14 @@ fi
 shift
 install tests/requirements.txt >&2
 cd "$root"
-if (($# == 0)); then
-    "$python" -m ruff check .
-    "$python" -m ruff format --check .
-    "$python" -m mypy
-    PYTHONPATH=.:kernels:models "$python" "$venv/bin/lint-imports"
-    set -- --numprocesses auto --maxprocesses 4 --dist loadfile
-fi
-exec "$python" -m pytest "$@"
+(($# == 0)) || exec "$python" -m pytest "$@"
+"$python" -m ruff check .
+"$python" -m ruff format --check .
+PYTHONPATH=.:kernels:models "$python" "$venv/bin/lint-imports"
+# Beside the tests, since it takes over a minute on one core. Its verdict comes after theirs.
+exec 3< <("$python" -m mypy 2>&1)
+mypy=$! status=0
+"$python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile || status=$?
+cat <&3
+wait "$mypy" || status=$?
+exit "$status"

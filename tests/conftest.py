@@ -1,8 +1,11 @@
 import dataclasses
+import gc
 import os
 
 import pytest
 import torch
+
+gc.set_threshold(50_000)
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers, and the programs that they start, share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,11 +17,31 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(autouse=True, scope="session")
 def quicker_interpreter():
-    """Outside debug mode the interpreter works out an overflow check for each integer sum, and then ignores it."""
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        from triton.runtime.interpreter import interpreter_builder as builder
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return
+    from triton.runtime import interpreter
 
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    # Outside debug mode it works out an overflow check for each integer sum, and then ignores it.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches the whole language again at each call of a device function. Once a launch and module is enough.
+    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    def patch_once(function):
+        if id(function.__globals__) not in patched:
+            patched.add(id(function.__globals__))
+            return patch(function)
+
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch_afresh, patch_once
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each unloading of a model would search all that was imported
 
 
 @pytest.fixture(autouse=True)

@@ -83,12 +83,13 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument("--ops", nargs="+", choices=list(ops), default=list(ops))
     parser.add_argument("--family", choices=["triton", *launching], default="triton")
+    parser.add_argument("--cases", type=int, metavar="N", help="only the first N real sizes of each op")
     options = parser.parse_args()
     failed = False
     for target in options.targets:
         for dtype in options.dtypes:
             for name in [name for name in options.ops if ops[name].module(options.family)]:
-                for label, case in ops[name].benchmarks.items():
+                for label, case in list(ops[name].benchmarks.items())[: options.cases]:
                     found = list(faults(TARGETS[target], ops[name], case, getattr(torch, dtype), options.family))
                     print(f"{target} {dtype} {name}, {label}: {'; '.join(found) or 'ok'}", flush=True)
                     failed |= bool(found)

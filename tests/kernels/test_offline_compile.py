@@ -17,11 +17,13 @@ def without_interpreter(*arguments):
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
-def test_defaults_fit_load_wide_and_serve_every_size(target):
-    done = without_interpreter("-m", "wgpui_kernels.offline", "--targets", target, "--dtypes", "bfloat16")
+@pytest.mark.parametrize(("target", "cases"), [("sm_86", 99), ("sm_90", 1)])
+def test_defaults_fit_load_wide_and_serve_every_size(target, cases):
+    """Every real size on the card with the least shared memory, and one for each op on Hopper."""
+    flags = f"--targets={target}", "--dtypes=bfloat16", f"--cases={cases}"
+    done = without_interpreter("-m", "wgpui_kernels.offline", *flags)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(": ok") == sum(len(op.benchmarks) for op in declared_ops().values())
+    assert done.stdout.count(": ok") == sum(min(len(op.benchmarks), cases) for op in declared_ops().values())
 
 
 def test_the_checks_notice_a_launch_that_is_too_big_or_specialised():

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from wgpui import __version__
 from wgpui.cli import serve
+from wgpui.imports import seldom_collecting
 from wgpui_models.errors import Cancelled, GenerationFailed, Refusal
 
 # All are imported to build the parser, so they leave torch and PyAV to their `run`.
@@ -50,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@seldom_collecting()
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

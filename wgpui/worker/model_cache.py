@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from wgpui import units
+from wgpui.imports import seldom_collecting
 from wgpui_models.errors import Refusal
 
 if TYPE_CHECKING:
@@ -27,8 +28,9 @@ class ModelCache:
         self._release_enhancer()
         if self._loaded is None or not self.holds(name):
             progress("load", 0, 0)  # importing diffusers alone takes seconds
-            from wgpui_models.catalog import resolve
-            from wgpui_models.loading import load
+            with seldom_collecting():
+                from wgpui_models.catalog import resolve
+                from wgpui_models.loading import load
 
             spec = resolve(name)
             self.release()  # first, so that two models never need memory together

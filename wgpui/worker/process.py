@@ -13,6 +13,7 @@ from filelock import Timeout
 
 from wgpui.gpu import WorkerSlot, current_gpu
 from wgpui.home import Home
+from wgpui.imports import seldom_collecting
 from wgpui.jobs import JobStore
 from wgpui.jobs.database import DiskFull
 from wgpui.jobs.recovery import put_back_running
@@ -40,7 +41,8 @@ def main() -> int:
     arguments = parser.parse_args()
     parent = psutil.Process(arguments.parent)
 
-    slot = WorkerSlot(Home.default(), current_gpu())
+    with seldom_collecting():
+        slot = WorkerSlot(Home.default(), current_gpu())
     lock = slot.lock()
     try:
         lock.acquire(timeout=1)  # long enough to outlast another process that only looks at the lock
@@ -70,7 +72,7 @@ def _run_jobs(store: JobStore, slot: WorkerSlot, only: int | str | None) -> Exit
         if isinstance(only, int):
             return Exit.FINISHED
         if job is None and to_import:
-            with suppress(Exception):  # the first job that needs the module fails with the cause
+            with seldom_collecting(), suppress(Exception):  # the first job that needs it fails with the cause
                 importlib.import_module(to_import.pop())
         elif job is None:
             status = _published(slot, status)

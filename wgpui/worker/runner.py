@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from wgpui import thumbnails
+from wgpui.imports import seldom_collecting
 from wgpui.jobs import Job, JobStore, State
 from wgpui.jobs.database import DiskFull
 from wgpui.jobs.recovery import preview_path, remove_leftovers, remove_old_checkpoints
@@ -48,7 +49,8 @@ def _run(context: JobContext) -> tuple[bool, str | None]:
         if job.restarts:
             remove_leftovers(store.home, job)
         kernels.tuning_file().entries()  # rereads the file, if another GPU's worker has changed it
-        run = pkgutil.resolve_name(JOB_KINDS[job.kind])
+        with seldom_collecting():
+            run = pkgutil.resolve_name(JOB_KINDS[job.kind])
         with kernels.use(**asdict(job.policy.checked())):
             result = run(context)
         if not job.attended and "video" in result:  # now, so that the library opens at once in the morning
