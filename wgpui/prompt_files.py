@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -69,7 +70,8 @@ def _text(path: Path) -> str:
         raise Refusal(not_text) from error
     if CONTROL.search(text) or text.startswith(("{\\rtf", "%PDF")):
         raise Refusal(not_text)
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"(?m)^```\w*$", "", text)  # the fence around a list that was copied from a chat
 
 
 def _lines(text: str, name: str) -> Entries:
@@ -207,12 +209,12 @@ def _row(where: str, cells: dict[str, Any], folder: Path | None) -> Row:
 
 
 def _number(typed: str, whole: bool, label: str) -> int | float:
-    text = typed.lstrip("'+").replace("−", "-")
+    text = unicodedata.normalize("NFKC", typed).lstrip("'+").replace("−", "-")
     if whole and re.fullmatch(r"[1-9]\d{0,2}([,.'’\s]\d{3}){1,6}", text) and not re.fullmatch(r"\d+[.,]000", text):
         return int(re.sub(r"\D", "", text))
     if whole and (found := re.fullmatch(r"(-?\d{1,30})([.,]0{1,2})?", text)):
         return int(found[1])
-    if not whole and re.fullmatch(r"-?(\d+[.,]?\d*|[.,]\d+)", text):
+    if not whole and re.fullmatch(r"-?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?", text):
         return float(text.replace(",", "."))
     rounded = " A spreadsheet has rounded it: format that column as text." if re.search(r"\dE\+\d", text) else ""
     raise Refusal(f"{label} must be a {'whole ' if whole else ''}number in plain digits, not {typed[:50]!r}.{rounded}")

@@ -75,3 +75,15 @@ def test_options_files_and_unknown_columns(read, tmp_path):
 def test_what_is_unclear_or_too_much_is_refused_with_its_place(read, name, content, cause):
     with pytest.raises(Refusal, match=cause):
         read(name, content)
+
+
+@pytest.mark.parametrize("typed", ["4.5E+00", "45e-1", "４．５", '"4,5"'])
+def test_a_fraction_is_read_however_a_spreadsheet_shows_it(tmp_path, typed):
+    (sheet := tmp_path / "prompts.csv").write_text(f"prompt,guidance\na fox,{typed}\n", encoding="utf-8")
+    assert [row.values for row in prompt_files.read(sheet)] == [{"prompt": "a fox", "guidance": 4.5}]
+
+
+@pytest.mark.parametrize(("kind", "text"), [("txt", "a fox"), ("csv", "prompt\na fox"), ("json", '["a fox"]')])
+def test_a_markdown_fence_is_no_prompt(tmp_path, kind, text):
+    (pasted := tmp_path / f"prompts.{kind}").write_text(f"```{kind}\n{text}\n```\n")
+    assert [row.values for row in prompt_files.read(pasted)] == [{"prompt": "a fox"}]
