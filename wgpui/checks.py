@@ -14,6 +14,7 @@ from typing import Literal
 import numpy as np
 
 from wgpui import __version__, units
+from wgpui.files import free_bytes
 from wgpui.gpu import WorkerSlot, current_gpu, visible_gpus
 from wgpui.home import Home
 from wgpui.jobs import JobStore
@@ -172,8 +173,7 @@ def _model_cache() -> Iterator[Finding]:
 
 
 def _disk(name: str, folder: Path, variable: str) -> Finding:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    free = shutil.disk_usage(existing).free
+    free = free_bytes(folder)
     detail = f"{folder}, {units.file_size(free)} free"
     if free < LOW_DISK_BYTES:
         return Finding(name, "warning", detail, f"Free some space, or point {variable} at a larger disk.")

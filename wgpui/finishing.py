@@ -28,8 +28,8 @@ def continuation(path: Path, notes: list[str] | None = None) -> Request:
         request = clip_settings.restore(Home.default(), path).request
         if notes is not None and len(request.loras) < len(settings.get("loras") or ()):
             notes.append("A LoRA that the clip was made with is not on this computer, and is left out.")
-    unset: dict[str, Any] = dict.fromkeys((*PATH_FIELDS, "video_strength", "seed"))
-    return replace(replace(request, **unset), continues=str(path))
+    changes: dict[str, Any] = dict.fromkeys((*PATH_FIELDS, "video_strength", "seed")) | {"continues": str(path)}
+    return replace(request, **changes)
 
 
 def upscalers(home: Home) -> list[Upscaler]:

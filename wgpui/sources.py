@@ -94,28 +94,21 @@ def save_video(
     fps: int,
     settings: dict[str, Any],
     after_frame: Callable[[], None],
-    joining_progress: Callable[[int, int], None] = lambda *_: None,
 ) -> dict[str, Any]:
     """A new part is joined to its clip, and a redrawn video keeps its sound. Gives the file's facts for the result."""
     from wgpui.media import joining
     from wgpui.media.video import write_video
 
     assert request.frames
-    facts, times, earlier = dict[str, Any](), None, 0
-
-    def progress(done: int, _total: int) -> None:
-        after_frame()
-        if done <= earlier:
-            joining_progress(done, earlier)
-
+    facts, times = dict[str, Any](), None
     if request.continues:
         clip = _probe(home.absolute(request.continues))
         frames, sound = joining.joined_frames(clip, frames), joining.joined_sound(clip, sound, request.frames, fps)
-        times, earlier = joining.joined_times(clip, request.frames, fps), clip.frames
+        times = joining.joined_times(clip, request.frames, fps)
         facts = {"frames": len(times) - 1, "fps": float((len(times) - 1) / times[-1])}
     elif request.video:
         sound = _probe(home.absolute(request.video)).sound(seconds=request.frames / fps) or sound
-    write_video(path, frames, fps, settings, progress, sound, times)
+    write_video(path, frames, fps, settings, lambda *_: after_frame(), sound, times)
     return facts | {"sound": sound and {"channels": len(sound.samples), "rate": sound.rate}}
 
 

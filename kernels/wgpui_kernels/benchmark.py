@@ -15,6 +15,7 @@ from wgpui_kernels.ops import declared_ops
 from wgpui_kernels.optional import is_direct
 from wgpui_kernels.targets import INTERPRETER, default_device, triton_target
 from wgpui_kernels.timing import median_ms
+from wgpui_kernels.tuner import verify
 
 CPU_FLOPS = 4e9  # a case is cut to about this much work where there is no GPU
 
@@ -66,20 +67,12 @@ def _launch_of(op: Op, family: str, args: Args) -> Choice:
     return choice.choose_within(op, family, args, op.large(*args))._replace(family=family)
 
 
-def _verdict(judge: Judge, chosen: Choice) -> tuple[float | None, str | None]:
-    try:
-        return (None, chosen.reason) if chosen.reason else judge.check(chosen.family, chosen.config)
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise
-    except Exception as error:  # such as another library that is broken
-        return None, choice.first_line(error)
-
-
 def _bench_case(op: Op, label: str, args: Args) -> list[BenchRow]:
     device, cost, judge = args[0].device, op.cost(*args), Judge(op, args)
     rows, timed = [], []
     for chosen in (Choice("native"), *(_launch_of(op, family, args) for family in choice.challengers(op))):
-        error, reason = _verdict(judge, chosen)
+        checked = verify(judge, chosen)
+        error, reason = checked.error, checked.rejected
         if reason:
             rows.append(BenchRow(op.name, label, chosen.family, None, *cost, None, reason))
         else:

@@ -185,7 +185,7 @@ def _skipped(met: _Met, why: str) -> TuningResult:
     return TuningResult(met.op.name, met.shape, met.calls, None, None, met.untuned.family, None, (), skipped=why)
 
 
-def _verify(judge: Judge, contender: Choice) -> Candidate:
+def verify(judge: Judge, contender: Choice) -> Candidate:
     config = None if contender.config is None else dict(contender.config)
     if contender.reason:
         return Candidate(contender.family, config, rejected=contender.reason)
@@ -200,7 +200,7 @@ def _verify(judge: Judge, contender: Choice) -> Candidate:
 
 def _measure(met: _Met, judge: Judge) -> Entry:
     op, args = met.op, judge.args
-    candidates = [_verify(judge, contender) for contender in met.contenders]
+    candidates = [verify(judge, contender) for contender in met.contenders]
     passed = [index for index, candidate in enumerate(candidates) if not candidate.rejected]
     runs = [functools.partial(dispatch.runner(op, met.contenders[index], args), *args) for index in passed]
     for index, ms in zip(passed, median_ms(runs, met.device) if runs else [], strict=True):

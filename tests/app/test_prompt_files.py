@@ -78,12 +78,12 @@ def test_what_is_unclear_or_too_much_is_refused_with_its_place(read, name, conte
 
 
 @pytest.mark.parametrize("typed", ["4.5E+00", "45e-1", "４．５", '"4,5"'])
-def test_a_fraction_is_read_however_a_spreadsheet_shows_it(tmp_path, typed):
-    (sheet := tmp_path / "prompts.csv").write_text(f"prompt,guidance\na fox,{typed}\n", encoding="utf-8")
-    assert [row.values for row in prompt_files.read(sheet)] == [{"prompt": "a fox", "guidance": 4.5}]
+def test_a_fraction_is_read_however_a_spreadsheet_shows_it(read, typed):
+    rows = read("prompts.csv", f"prompt,guidance\na fox,{typed}\n")
+    assert [row.values for row in rows] == [{"prompt": "a fox", "guidance": 4.5}]
 
 
 @pytest.mark.parametrize(("kind", "text"), [("txt", "a fox"), ("csv", "prompt\na fox"), ("json", '["a fox"]')])
-def test_a_markdown_fence_is_no_prompt(tmp_path, kind, text):
-    (pasted := tmp_path / f"prompts.{kind}").write_text(f"```{kind}\n{text}\n```\n")
-    assert [row.values for row in prompt_files.read(pasted)] == [{"prompt": "a fox"}]
+def test_a_markdown_fence_is_no_prompt(read, kind, text):
+    rows = read(f"prompts.{kind}", f"```{kind}\n{text}\n```\n")
+    assert [row.values for row in rows] == [{"prompt": "a fox"}]
