@@ -65,6 +65,11 @@ def rising(k):
 
 ATTENTION_INPUTS = {
     "heavy tails": lambda draw, *shape: (draw(*shape), heavy_tailed(draw, *shape), heavy_tailed(draw, *shape)),
+    "loud channels in the queries and keys": lambda draw, *shape: (
+        with_loud_channels(draw(*shape, scale=0.1)),
+        with_loud_channels(draw(*shape, scale=0.005)),
+        draw(*shape),
+    ),
     "keys and values with a large common offset": lambda draw, *shape: (
         draw(*shape, scale=2),
         draw(*shape) + draw(shape[-1], scale=30),
@@ -109,6 +114,15 @@ def test_scores_far_above_the_sampled_ones_are_repaired():
     args = q, k, v, None, None, None, None, 1e-6, False, True
     judge = Judge(ATTENTION_8BIT, args)
     assert [config for config in attention_launches(args) if judge.check("triton", config).rejected] == []
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the weights that could wrap round are Gluon's")
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_scores_thousands_apart_still_pick_the_one_key(head_dim):
+    k, v = Draw(DEVICE, DTYPE)(2, 1, 300, 2, head_dim)
+    args = 40 * k.flip(1), 40 * k, v, None, None, None, None, 1e-6, False, True
+    for config in attention_launches(args):
+        assert relative_error(run_checked(ATTENTION_8BIT, "triton", config, args), [v.flip(1)]) < FAST_ERROR, config
 
 
 @pytest.mark.parametrize(

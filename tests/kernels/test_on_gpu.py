@@ -71,15 +71,15 @@ def test_offsets_past_two_to_the_31(name, path):
     assert error <= judge.limit
 
 
-@pytest.mark.parametrize("channels", [96, 192, 256])
-def test_every_conv_candidate_is_right_at_a_ragged_size(channels):
+@pytest.mark.parametrize(("channels", "outputs"), [(96, 96), (192, 192), (256, 256), (96, 3), (256, 12)])
+def test_every_conv_candidate_is_right_at_a_ragged_size(channels, outputs):
     draw = Draw(DEVICE, torch.bfloat16)
-    x, filters = draw(1, 3, 61, 131, channels), pack_filter(draw(channels, channels, 3, 3, 3, scale=0.02))
+    x, filters = draw(1, 3, 61, 131, channels), pack_filter(draw(outputs, channels, 3, 3, 3, scale=0.02))
     history, options = (
         (draw(1, 1, 61, 131, channels),),
         ((2, 0, 1, 1, 1, 1), (1, 1, 1), "zeros", False, False, False, None),
     )
-    args = x, filters, draw(channels), history, draw(*x.shape), *options
+    args = x, filters, draw(outputs), history, draw(*x.shape[:-1], outputs), *options
     judge = Judge(CONV, args)
     for config in choice.candidates(CONV, "triton", args):
         assert judge.check("triton", config).rejected is None, config

@@ -4,6 +4,8 @@ One warp copies tiles into a ring of slots in shared memory, and groups of four 
 pair of barrier arrays: `full` says that a slot's tiles have arrived, and `free` that all groups are done with them.
 """
 
+import math
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -38,11 +40,16 @@ def new_tiles(source: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
     return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_type.shape, source.layout)  # noqa: RUF005
 
 
+@gluon.constexpr_function
+def _as_matrix(shape: list[int]) -> list[int]:
+    _, *leading, columns = shape
+    return [math.prod(leading), columns]
+
+
 @gluon.jit
 def matrix(tiles: gl.tensor, index: gl.tensor) -> gl.tensor:
-    """One tile, without its leading axes of length 1."""
-    RANK: gl.constexpr = len(tiles.shape)
-    return tiles.index(index).reshape([tiles.shape[RANK - 2], tiles.shape[RANK - 1]])
+    """One tile, with its leading axes as rows."""
+    return tiles.index(index).reshape(_as_matrix(tiles.shape))
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """The warp-specialised attention for sm_90, over what `round_heads` wrote.
 
-With bf16 values it is FIXED, and then repaired, as the exact kernel is. Otherwise each tile has its own reference and
-its own sums, as in the plain 8-bit kernel.
+With bf16 values it is FIXED, and then repaired, as the exact kernel is. With fp8 values each tile has its own
+reference and its own sums, as in the plain 8-bit kernel.
 """
 
 from triton.experimental import gluon
@@ -18,7 +18,8 @@ from wgpui_kernels.ops.attention.hopper_kernel import (
     overflows,
     rows_of,
 )
-from wgpui_kernels.ops.attention_8bit.kernel import REACH, TOP
+from wgpui_kernels.ops.attention_8bit.hopper_weights import as_operand, packed_weights, steepest_scale, steps_of
+from wgpui_kernels.ops.attention_8bit.kernel import REACH
 from wgpui_kernels.ops.hopper import (
     COPIER_REGISTERS,
     GROUP_REGISTERS,
@@ -33,125 +34,158 @@ from wgpui_kernels.ops.hopper import (
     release,
 )
 
-PACK = gl.constexpr(
-    "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $5, $4; cvt.rn.satfinite.e4m3x2.f32 high, $7, $6;"
-    " mov.b32 $0, {low, high}; }"
-)
+
+@gluon.jit
+def _start_products(query: gl.tensor, tiles: gl.tensor, slot: gl.tensor) -> gl.tensor:
+    unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.int32, accumulator_layout(BLOCK_N, 8))
+    return warpgroup_mma(query, matrix(tiles, slot).permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _masked_scores(
-    query: gl.tensor, tiles: gl.tensor, ring: gl.tuple, turn: gl.tensor, scale: gl.tensor, keys_left: gl.tensor
-) -> gl.tensor:
-    LAYOUT: gl.constexpr = accumulator_layout(BLOCK_N, 8)
+def _products(query: gl.tensor, tiles: gl.tensor, ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
     slot = arrived(ring, turn)
-    unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.int32, LAYOUT)
-    products = warpgroup_mma(query, matrix(tiles, slot).permute((1, 0)), unused, use_acc=False)
+    products = warpgroup_mma_wait(0, deps=[_start_products(query, tiles, slot)])
     release(ring, slot)
-    visible = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT)) < keys_left
-    return gl.where(visible[None, :], products.to(gl.float32) * scale[:, None], -float("inf"))
+    return products
 
 
 @gluon.jit
-def _packed(weights: gl.tensor, values: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    """Rounded to the values' dtype. Four fp8 weights share the first of their integers.
-
-    Bytes that are carried round a loop are unpacked and packed again, which costs as much as the softmax.
-    """
-    if values.dtype == gl.float8e4nv:  # see `in_operand_order`
-        weights = weights.reshape([GROUP_ROWS, BLOCK_N // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4))
-        weights = gl.convert_layout(weights.reshape([GROUP_ROWS, BLOCK_N]), LAYOUT, assert_trivial=True)
-        packed = gl.inline_asm_elementwise(PACK, "=r,=r,=r,=r,r,r,r,r", [weights], gl.int32, True, 4)
-    else:
-        packed = gl.convert_layout(weights.to(values.dtype), LAYOUT)
-    return packed
+def _visible(keys_left: gl.tensor) -> gl.tensor:
+    return (gl.arange(0, BLOCK_N, gl.SliceLayout(0, accumulator_layout(BLOCK_N, 8))) < keys_left)[None, :]
 
 
 @gluon.jit
-def _operand(packed: gl.tensor) -> gl.tensor:
-    if packed.dtype == gl.int32:
-        packed = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [packed], gl.float8e4nv, True, 4)
-    return packed
+def _largest(products: gl.tensor, keys_left: gl.tensor) -> gl.tensor:
+    return gl.max(gl.where(_visible(keys_left), products, -(2**30)), 1)
 
 
 @gluon.jit
-def _attend(
-    pointers: gl.tuple,
-    shared: gl.tuple,
-    place: gl.tuple,
-    GROUP: gl.constexpr,
-    FIXED: gl.constexpr,
-) -> None:
-    q_scales_ptr, k_scales_ptr, v_ranges_ptr, out_ptr = pointers
-    q_tiles, q_ring, k_tiles, k_ring, v_tiles, v_ring, ones = shared
-    first_query, tokens, heads, sample = place
-    HEAD_DIM: gl.constexpr = q_tiles.shape[4]
-    BITS: gl.constexpr = v_tiles.dtype.primitive_bitwidth
-    SCORES: gl.constexpr = accumulator_layout(BLOCK_N, 8)
-    TOTAL: gl.constexpr = accumulator_layout(HEAD_DIM, BITS)
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, TOTAL, 32 // BITS)
-    first_query += GROUP * GROUP_ROWS
-    last = gl.cdiv(tokens, BLOCK_N) - 1
-    row = first_query + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))
-    q_scale = gl.load(q_scales_ptr + row, row < tokens, other=1.0)
-    scale, sample_scale = q_scale * gl.load(k_scales_ptr + last), q_scale * gl.load(k_scales_ptr + sample)
+def _start_tile(packed: gl.tensor, values: gl.tensor, ones: gl.tensor) -> gl.tuple:
+    HEAD_DIM: gl.constexpr = values.shape[0]
+    weights = as_operand(packed)
+    no_total = gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, accumulator_layout(HEAD_DIM, 8))
+    no_sums = gl.zeros([GROUP_ROWS, 8], gl.float32, accumulator_layout(8, 8))
+    total = warpgroup_mma(weights, values.permute((1, 0)), no_total, use_acc=False, is_async=True)
+    return total, warpgroup_mma(weights, ones.permute((1, 0)), no_sums, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _one_per_thread(sums: gl.tensor) -> gl.tensor:
+    """All columns are equal, and registers are scarce."""
+    first, _ = gl.split(sums.reshape([GROUP_ROWS, 4, 2]))
+    return first
+
+
+@gluon.jit
+def _in_fp8(
+    query: gl.tensor, q_scale: gl.tensor, k_scales_ptr: gl.tensor, shared: gl.tuple, tokens: gl.tensor
+) -> gl.tuple:
+    """A tile joins the total while the next scores are multiplied. The other group's products hide the softmax."""
+    _, _, k_tiles, k_ring, v_tiles, v_ring, ones = shared
+    HEAD_DIM: gl.constexpr = query.shape[1]
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(HEAD_DIM, 8), 4)
+    last, steepest = gl.cdiv(tokens, BLOCK_N) - 1, gl.convert_layout(steepest_scale(query), q_scale.type.layout)
+    scale = gl.minimum(q_scale * gl.load(k_scales_ptr + last), steepest)
     k_scale = gl.load(k_scales_ptr + gl.maximum(last - 1, 0))
-
-    arrived(q_ring, 0)
-    query = matrix(q_tiles, GROUP)
-    if FIXED:
-        peak = gl.max(_masked_scores(query, k_tiles, k_ring, 0, sample_scale, tokens - sample * BLOCK_N), 1)
-    scores = _masked_scores(query, k_tiles, k_ring, FIXED, scale, tokens - last * BLOCK_N)
-    peak = gl.maximum(peak, gl.max(scores, 1)) if FIXED else gl.max(scores, 1)
-    reference = peak + HEADROOM if FIXED else peak - TOP
-    packed = _packed(gl.exp2(scores - reference[:, None]), v_tiles, WEIGHTS)
-    fade = gl.zeros_like(peak)
-    no_products = gl.zeros([GROUP_ROWS, BLOCK_N], gl.int32, SCORES)
-    no_total = gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, TOTAL)
-    no_sums = gl.zeros([GROUP_ROWS, 8], gl.float32, accumulator_layout(8, BITS))
-    total, sums = no_total, no_sums
+    products = _products(query, k_tiles, k_ring, 0)
+    largest = _largest(products, tokens - last * BLOCK_N)
+    packed = packed_weights(gl.where(_visible(tokens - last * BLOCK_N), steps_of(products, largest, scale), 0), WEIGHTS)
+    peak = largest.to(gl.float32) * q_scale * gl.load(k_scales_ptr + last)
+    reference, fade = peak, gl.zeros_like(peak)
+    total = gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, accumulator_layout(HEAD_DIM, 8))
+    sums = _one_per_thread(gl.zeros([GROUP_ROWS, 8], gl.float32, accumulator_layout(8, 8)))
     v_slot = arrived(v_ring, 0)
-
     for turn in range(1, last + 1):
-        operand, k_slot = _operand(packed), arrived(k_ring, turn + FIXED)
-        keys, values = matrix(k_tiles, k_slot).permute((1, 0)), matrix(v_tiles, v_slot).permute((1, 0))
-        next_products = warpgroup_mma(query, keys, no_products, use_acc=False, is_async=True)
-        if FIXED:
-            next_total = warpgroup_mma(operand, values, total, is_async=True)
-            next_sums = warpgroup_mma(operand, ones.permute((1, 0)), sums, is_async=True)
-        else:
-            next_total = warpgroup_mma(operand, values, no_total, use_acc=False, is_async=True)
-            next_sums = warpgroup_mma(operand, ones.permute((1, 0)), no_sums, use_acc=False, is_async=True)
-        scale = q_scale * k_scale
+        k_slot = arrived(k_ring, turn)
+        next_total, next_sums = _start_tile(packed, matrix(v_tiles, v_slot), ones)
+        next_products = _start_products(query, k_tiles, k_slot)
+        new_total, new_sums = warpgroup_mma_wait(1, deps=[next_total, next_sums])
+        release(v_ring, v_slot)
+        total = total * rows_of(fade, total) + new_total
+        sums = sums * rows_of(fade, sums) + _one_per_thread(new_sums)
+        v_slot = arrived(v_ring, turn)
+        products, total, sums = warpgroup_mma_wait(0, deps=[next_products, total, sums])
+        release(k_ring, k_slot)
+        scale, largest = q_scale * k_scale, gl.max(products, 1)
         k_scale = gl.load(k_scales_ptr + gl.maximum(last - turn - 1, 0))
+        top = largest.to(gl.float32) * scale
+        peak = gl.maximum(peak, top)
+        new_reference = gl.maximum(top, peak - REACH)
+        fade, reference = gl.exp2(reference - new_reference), new_reference
+        packed = packed_weights(steps_of(products, largest, gl.minimum(scale, steepest)), WEIGHTS)
+    last_total, last_sums = _start_tile(packed, matrix(v_tiles, v_slot), ones)
+    new_total, new_sums = warpgroup_mma_wait(0, deps=[last_total, last_sums])
+    sums = sums * rows_of(fade, sums) + _one_per_thread(new_sums)
+    return total * rows_of(fade, total) + new_total, gl.sum(sums, 1) / 4
+
+
+@gluon.jit
+def _in_bf16(
+    query: gl.tensor,
+    q_scale: gl.tensor,
+    k_scales_ptr: gl.tensor,
+    shared: gl.tuple,
+    tokens: gl.tensor,
+    sample: gl.tensor,
+    FIXED: gl.constexpr,
+) -> gl.tuple:
+    _, _, k_tiles, k_ring, v_tiles, v_ring, ones = shared
+    HEAD_DIM: gl.constexpr = query.shape[1]
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(HEAD_DIM), 2)
+    last = gl.cdiv(tokens, BLOCK_N) - 1
+    scale, k_scale = q_scale * gl.load(k_scales_ptr + last), gl.load(k_scales_ptr + gl.maximum(last - 1, 0))
+    if FIXED:
+        sample_scale = q_scale * gl.load(k_scales_ptr + sample)
+        peak = _largest(_products(query, k_tiles, k_ring, 0), tokens - sample * BLOCK_N).to(gl.float32) * sample_scale
+    products = _products(query, k_tiles, k_ring, FIXED)
+    top = _largest(products, tokens - last * BLOCK_N).to(gl.float32) * scale
+    peak = gl.maximum(peak, top) + HEADROOM if FIXED else top
+    weights = gl.exp2(products.to(gl.float32) * scale[:, None] - peak[:, None])
+    rounded = gl.convert_layout(gl.where(_visible(tokens - last * BLOCK_N), weights, 0.0).to(gl.bfloat16), WEIGHTS)
+    total = gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, accumulator_layout(HEAD_DIM))
+    sums = gl.zeros([GROUP_ROWS, 8], gl.float32, accumulator_layout(8))
+    v_slot = arrived(v_ring, 0)
+    for turn in range(1, last + 1):
+        k_slot = arrived(k_ring, turn + FIXED)
+        next_products = _start_products(query, k_tiles, k_slot)
+        next_total = warpgroup_mma(rounded, matrix(v_tiles, v_slot).permute((1, 0)), total, is_async=True)
+        next_sums = warpgroup_mma(rounded, ones.permute((1, 0)), sums, is_async=True)
         products = warpgroup_mma_wait(2, deps=[next_products])
         release(k_ring, k_slot)
+        scale = q_scale * k_scale
+        k_scale = gl.load(k_scales_ptr + gl.maximum(last - turn - 1, 0))
         if not FIXED:
-            top = gl.max(products, 1).to(gl.float32) * scale
-            peak = gl.maximum(peak, top)
-            new_reference = gl.maximum(top, peak - REACH) - TOP
-            next_fade, reference = gl.exp2(reference - new_reference), new_reference
-        weights = gl.exp2(products.to(gl.float32) * scale[:, None] - reference[:, None])
+            new_peak = gl.maximum(peak, gl.max(products, 1).to(gl.float32) * scale)
+            fade, peak = gl.exp2(peak - new_peak), new_peak
+        weights = gl.exp2(products.to(gl.float32) * scale[:, None] - peak[:, None])
         # This wait is a branch, which stops ptxas from moving the softmax below the wait that follows.
         next_v_slot = arrived(v_ring, turn)
-        new_total, new_sums, weights = warpgroup_mma_wait(0, deps=[next_total, next_sums, weights])
+        total, sums, weights = warpgroup_mma_wait(0, deps=[next_total, next_sums, weights])
         release(v_ring, v_slot)
         v_slot = next_v_slot
-        if FIXED:
-            total, sums = new_total, new_sums
-        else:
-            total, sums = total * rows_of(fade, total) + new_total, sums * rows_of(fade, sums) + new_sums
-            fade = next_fade
-        packed = _packed(weights, v_tiles, WEIGHTS)
+        if not FIXED:
+            total, sums = total * rows_of(fade, total), sums * rows_of(fade, sums)
+        rounded = gl.convert_layout(weights.to(gl.bfloat16), WEIGHTS)
+    total = warpgroup_mma(rounded, matrix(v_tiles, v_slot).permute((1, 0)), total)
+    return total, gl.sum(warpgroup_mma(rounded, ones.permute((1, 0)), sums), 1) / 8
 
-    operand = _operand(packed)
-    new_total = warpgroup_mma(operand, matrix(v_tiles, v_slot).permute((1, 0)), no_total, use_acc=False)
-    new_sums = warpgroup_mma(operand, ones.permute((1, 0)), no_sums, use_acc=False)
-    if not FIXED:
-        total, sums = total * rows_of(fade, total), sums * rows_of(fade, sums)
-    row_sum = gl.sum(sums + new_sums, 1) / 8
-    total = (total + new_total) * rows_of(gl.where(row_sum < LARGEST_SUM, 1.0 / row_sum, float("nan")), total)
-    column = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, TOTAL))
+
+@gluon.jit
+def _attend(pointers: gl.tuple, shared: gl.tuple, place: gl.tuple, GROUP: gl.constexpr, FIXED: gl.constexpr) -> None:
+    q_scales_ptr, k_scales_ptr, v_ranges_ptr, out_ptr = pointers
+    first_query, tokens, heads, sample = place
+    HEAD_DIM: gl.constexpr = shared[0].shape[4]
+    first_query += GROUP * GROUP_ROWS
+    row = first_query + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, accumulator_layout(BLOCK_N, 8)))
+    q_scale = gl.load(q_scales_ptr + row, row < tokens, other=1.0)
+    arrived(shared[1], 0)
+    query = matrix(shared[0], GROUP)
+    if shared[4].dtype == gl.float8e4nv:
+        total, row_sum = _in_fp8(query, q_scale, k_scales_ptr, shared, tokens)
+    else:
+        total, row_sum = _in_bf16(query, q_scale, k_scales_ptr, shared, tokens, sample, FIXED)
+    total *= rows_of(gl.where(row_sum < LARGEST_SUM, 1.0 / row_sum, float("nan")), total)
+    column = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, total.type.layout))
     total = total * gl.load(v_ranges_ptr + HEAD_DIM + column)[None, :] + gl.load(v_ranges_ptr + column)[None, :]
 
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])

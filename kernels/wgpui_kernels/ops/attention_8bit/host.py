@@ -23,7 +23,7 @@ from wgpui_kernels.targets import Target
 TILE = "FP8 BLOCK_M BLOCK_N num_warps num_stages"  # FP8: the weights and values, which are otherwise 16-bit
 ROOMY = [(0, 128, 64, 4, 2), (1, 64, 128, 4, 2)]
 COMPACT = [(0, 128, 64, 8, 3), (0, 128, 32, 4, 3), (1, 128, 64, 8, 3)]
-GLUON = {128: [(0, 2), (1, 2)], 64: [(0, 3), (1, 2), (1, 3)]}  # by head_dim
+GLUON = {128: [(1, 2), (0, 2)], 64: [(1, 2), (0, 3)]}  # by head_dim
 SHALLOWEST = 32  # an int8 product's depth
 
 
@@ -62,7 +62,7 @@ def _rounding(value_dtype: torch.dtype, block_d: int, *args: Any) -> tuple[tuple
     )
     strides = [0 if cos is None or cos.shape[axis] == 1 else cos.stride(axis) // cos.shape[3] for axis in range(3)]
     shared = factors, cos, sin, tokens, heads, *strides, float(eps)
-    constants = {"HEAD_DIM": head_dim, "BLOCK_D": block_d, "INTERLEAVED": interleaved, "num_warps": block_d // 16}
+    constants = {"HEAD_DIM": head_dim, "BLOCK_D": block_d, "INTERLEAVED": interleaved, "num_warps": block_d // 8}
     return operands, [
         *launches,
         Launch(sum_heads, batch * heads * shares, (k, v, k_weight, sums, shares, *shared), constants),

@@ -7,6 +7,7 @@ Those read whole blocks of KEYS tokens, and heads that are padded with zeros to 
     ranges     fp32 [batch, heads, 3, BLOCK_D]: by channel, the keys' mean, the values' mean and the values' scale
 
 Keys lose their mean, which moves all of a query's scores alike. Values lose theirs, which the result gets back.
+Queries and keys are mixed by one Hadamard matrix, which keeps their products and spreads an outlier over many channels.
 """
 
 import triton
@@ -18,6 +19,8 @@ from wgpui_kernels.ops.tiles import size_free_jit
 KEYS = tl.constexpr(128)
 MAX_SHARES = tl.constexpr(32)  # programs that sum one head's tokens
 SUMMED_ROWS = tl.constexpr(32)
+MIXED = tl.constexpr(32)  # channels; a wider matrix does not fit in the registers
+PARITIES = tl.constexpr(sum(number.bit_count() % 2 << number for number in range(MIXED.value)))
 
 
 @triton.jit
@@ -154,6 +157,16 @@ def head_ranges(
     tl.store(ranges + 2 * BLOCK_D, tl.maximum(largest / LARGEST_FP8, SMALLEST_SCALE))
 
 
+@triton.jit
+def _mixed(x: tl.tensor, source_ptr: tl.tensor) -> tl.tensor:
+    """Each MIXED channels of x times a Hadamard matrix of ±1, which multiplies all scores by MIXED."""
+    NARROW: tl.constexpr = tl.bfloat16 if source_ptr.dtype.element_ty == tl.bfloat16 else tl.float16
+    channel = tl.arange(0, MIXED)
+    odd = (PARITIES >> (channel[:, None] & channel[None, :]).to(tl.uint32)) & 1
+    runs = x.to(NARROW).reshape(x.numel // MIXED, MIXED)
+    return tl.dot(runs, tl.where(odd == 1, -1.0, 1.0).to(NARROW)).reshape(x.shape)
+
+
 @size_free_jit
 def round_heads(
     q_ptr: tl.tensor,
@@ -186,21 +199,21 @@ def round_heads(
     place = (batch, head, tokens, heads, table_batch_stride, table_token_stride, table_head_stride, eps)
     row, column = tl.arange(0, KEYS), tl.arange(0, BLOCK_D)[None, :]
     token, tile = block * KEYS + row, ((batch * heads + head) * blocks + block).to(tl.int64)
-    # A thread stores the 8 channels that it loaded: wider stores would send the tile through shared memory.
-    start, offsets = tile * (KEYS * BLOCK_D), tl.max_contiguous(row[:, None] * BLOCK_D + column, (1, 8))
+    start, offsets = tile * (KEYS * BLOCK_D), row[:, None] * BLOCK_D + column
     ranges = ranges_ptr + (batch * heads + head) * 3 * BLOCK_D + column
     if role == 0:
         q = _rotated(
             q_ptr, q_weight_ptr, factors_ptr, cos_ptr, sin_ptr, place, token, 0, HEAD_DIM, BLOCK_D, INTERLEAVED
         )
+        q = _mixed(q, q_ptr)
         q_scale = scale_for(tl.max(tl.abs(q), 1), q8_ptr)
         tl.store(q8_ptr + start + offsets, rounded(q * (1.0 / q_scale)[:, None], q8_ptr))
-        tl.store(q_scales_ptr + tile * KEYS + row, q_scale * (1.4426950408889634 * HEAD_DIM**-0.5))
+        tl.store(q_scales_ptr + tile * KEYS + row, q_scale * (1.4426950408889634 * HEAD_DIM**-0.5 / MIXED))
     elif role == 1:
         k = _rotated(
             k_ptr, k_weight_ptr, factors_ptr, cos_ptr, sin_ptr, place, token, 1, HEAD_DIM, BLOCK_D, INTERLEAVED
         )
-        k = tl.where((token < tokens)[:, None], k - tl.load(ranges), 0.0)
+        k = _mixed(tl.where((token < tokens)[:, None], k - tl.load(ranges), 0.0), k_ptr)
         k_scale = scale_for(tl.max(tl.max(tl.abs(k), 1), 0), k8_ptr)
         tl.store(k8_ptr + start + offsets, rounded(k * (1.0 / k_scale), k8_ptr))
         tl.store(k_scales_ptr + tile, k_scale)

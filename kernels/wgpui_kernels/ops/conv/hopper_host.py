@@ -27,11 +27,13 @@ def launches(config: Config, out: Tensor, call: Call) -> list[Launch]:
         residual = residual.repeat_interleave(height // residual.shape[2], 2)
         call = call._replace(residual=residual.repeat_interleave(width // residual.shape[3], 3))
     bank = dense(filters).view(c_out, -1, c_in).transpose(0, 1)
-    weights = [swizzled_descriptor(bank, [1, count, block_k]) for count in (block_n, tail_n or block_n)]
+    spread = config.get("SPREAD", 0)
+    taps = 4 if spread else 1  # a tile's sides are powers of two
+    weights = [swizzled_descriptor(bank, [taps, count // taps, block_k]) for count in (block_n, tail_n or block_n)]
     tiles = (
         frames
         * ceil_div(height, 2 * config["ROWS"])
-        * ceil_div(width, TILE_W.value)
+        * ceil_div(width, TILE_W.value - 2 * spread)
         * ceil_div(c_out, block_n + tail_n)
     )
     sizes = x.shape[1], frames, height, width, len(history), *padding[::2], int(residual is not None), tiles, call.lag
@@ -42,6 +44,7 @@ def launches(config: Config, out: Tensor, call: Call) -> list[Launch]:
         "RELU": call.relu,
         "REPEAT_ENDS": call.repeat_ends,
         **config,
+        "SPREAD": spread,
     }
     del constants["GLUON"]
 

@@ -1,6 +1,7 @@
 """A 3×3 or 3×3×3 convolution for sm_90 that fetches each row of pixels once for all three vertical taps.
 
 With few output channels, a convolution that fetches its pixels again for every tap is bound by the L2 cache.
+With very few, SPREAD makes the three horizontal taps columns of one product, which are shifted and added at the end.
 """
 
 # Tuples grow as Gluon unrolls a loop, which mypy cannot follow.
@@ -43,6 +44,9 @@ class Shape:
     block_k: gl.constexpr
     channel_tiles: gl.constexpr
     depth_tiles: gl.constexpr
+    spread: gl.constexpr
+    steps_w: gl.constexpr  # horizontal taps that take a step each
+    stride_w: gl.constexpr  # from one tile to the next
 
 
 @gluon.constexpr_function
@@ -56,8 +60,9 @@ def _shape(
     block_n: int,
     tail_n: int,
     block_k: int,
+    spread: int,
 ) -> Shape:
-    tiles = -(-c_out // (block_n + tail_n)), -(-c_in // block_k)
+    tiles = -(-c_out // (block_n + tail_n)), -(-c_in // block_k), spread, 3 - 2 * spread, TILE_W.value - 2 * spread
     return Shape(*map(gl.constexpr, (c_out, taps_t, relu, repeat_ends, rows, block_n, tail_n, block_k, *tiles)))
 
 
@@ -67,13 +72,13 @@ def _locate(tile: gl.tensor, sizes: gl.tuple, SHAPE: gl.constexpr) -> gl.tuple:
     in_frames, frames, _, width, history, pad_t, _, _, _ = sizes
     first_channel, tile = tile % SHAPE.channel_tiles * (SHAPE.block_n + SHAPE.tail_n), tile // SHAPE.channel_tiles
     frame, tile = tile % frames, tile // frames
-    across = gl.cdiv(width, TILE_W)
+    across = gl.cdiv(width, SHAPE.stride_w)
     if SHAPE.repeat_ends:
-        start, stop = 0, SHAPE.taps_t * 3 * SHAPE.depth_tiles
+        start, stop = 0, SHAPE.taps_t * SHAPE.steps_w * SHAPE.depth_tiles
     else:
-        start = gl.maximum(pad_t - history - frame, 0) * (3 * SHAPE.depth_tiles)
-        stop = gl.minimum(in_frames + pad_t - frame, SHAPE.taps_t) * (3 * SHAPE.depth_tiles)
-    return first_channel, frame, tile // across * (2 * SHAPE.rows), tile % across * TILE_W, start, stop
+        start = gl.maximum(pad_t - history - frame, 0) * (SHAPE.steps_w * SHAPE.depth_tiles)
+        stop = gl.minimum(in_frames + pad_t - frame, SHAPE.taps_t) * (SHAPE.steps_w * SHAPE.depth_tiles)
+    return first_channel, frame, tile // across * (2 * SHAPE.rows), tile % across * SHAPE.stride_w, start, stop
 
 
 @gluon.jit
@@ -96,10 +101,11 @@ def _copy(sources: gl.tuple, shared: gl.tuple, sizes: gl.tuple, SHAPE: gl.conste
         first_channel, frame, top, left, start, stop = _locate(tile, sizes, SHAPE)
         for step in range(start, stop):
             channel, tap = step % SHAPE.depth_tiles * SHAPE.block_k, step // SHAPE.depth_tiles
-            t = frame - pad_t + tap // 3
+            tap_t, tap_w = tap // SHAPE.steps_w, tap % SHAPE.steps_w
+            t = frame - pad_t + tap_t
             if SHAPE.repeat_ends:
                 t = gl.minimum(gl.maximum(t, -history), in_frames - 1)
-            place = (gl.maximum(t, 0), top - pad_h, left - pad_w + tap % 3, channel)
+            place = (gl.maximum(t, 0), top - pad_h, left - pad_w + tap_w, channel)
             slot, barrier = claim(ring, turn, BYTES)
             if t >= 0:
                 _copy_rows(x, pixel_tiles, slot * HALO, barrier, place, HALO)
@@ -108,7 +114,7 @@ def _copy(sources: gl.tuple, shared: gl.tuple, sizes: gl.tuple, SHAPE: gl.conste
             else:
                 _copy_rows(frame_before, pixel_tiles, slot * HALO, barrier, place, HALO)
             for down in gl.static_range(3):
-                index, into = tap // 3 * 9 + down * 3 + tap % 3, slot * 3 + down
+                index, into = tap_t * 9 + down * 3 + tap_w, slot * 3 + down
                 load_tile(filters, [index, first_channel, channel], barrier, filter_tiles.index(into))
                 if SHAPE.tail_n > 0:
                     load_tile(
@@ -143,10 +149,11 @@ def _step(totals: gl.tuple, shared: gl.tuple, slot: gl.tensor, GROUP: gl.constex
 
 
 @gluon.jit
-def _addresses(base: gl.tensor, place: gl.tuple, INDEX: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
+def _addresses(
+    base: gl.tensor, place: gl.tuple, INDEX: gl.constexpr, COLUMNS: gl.constexpr, SHAPE: gl.constexpr
+) -> gl.tuple:
     """Pointers and a mask for accumulator INDEX, in a tensor shaped like the output."""
     frame, top, left, first_channel, height, width = place
-    COLUMNS: gl.constexpr = SHAPE.block_n if SHAPE.rows > INDEX else SHAPE.tail_n
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [4, 1], [1, 0])
     pixel = gl.arange(0, TILE_W, gl.SliceLayout(1, LAYOUT))[:, None]
     channel = (
@@ -154,9 +161,8 @@ def _addresses(base: gl.tensor, place: gl.tuple, INDEX: gl.constexpr, SHAPE: gl.
     )
     row = top + INDEX % SHAPE.rows
     base += ((frame.to(gl.int64) * height + row) * width + left) * SHAPE.c_out
-    return base + (pixel * SHAPE.c_out + channel), (pixel < gl.where(row < height, width - left, 0)) & (
-        channel < SHAPE.c_out
-    )
+    pixels = gl.where(row < height, gl.minimum(width - left, SHAPE.stride_w), 0)
+    return base + (pixel * SHAPE.c_out + channel), (pixel < pixels) & (channel < SHAPE.c_out)
 
 
 @gluon.jit
@@ -171,7 +177,9 @@ def _initial_totals(outputs: gl.tuple, place: gl.tuple, SHAPE: gl.constexpr) -> 
     COUNT: gl.constexpr = SHAPE.rows * (2 if SHAPE.tail_n > 0 else 1)
     residuals, totals = (), ()
     for index in gl.static_range(COUNT):
-        pointers, mask = _addresses(residual_ptr, place, index, SHAPE)
+        pointers, mask = _addresses(
+            residual_ptr, place, index, SHAPE.block_n if index < SHAPE.rows else SHAPE.tail_n, SHAPE
+        )
         residuals += (gl.load(pointers, mask & (has_residual != 0), other=0.0),)
     for index in gl.static_range(COUNT):
         residual = gl.convert_layout(residuals[index], accumulator_layout(residuals[index].shape[1]))
@@ -181,6 +189,20 @@ def _initial_totals(outputs: gl.tuple, place: gl.tuple, SHAPE: gl.constexpr) -> 
             bias = gl.load(bias_ptr + channel, channel < SHAPE.c_out, other=0.0).to(gl.float32)
         totals += (residual.to(gl.float32) + bias[None, :],)
     return totals
+
+
+@gluon.jit
+def _add_taps(total: gl.tensor) -> gl.tensor:
+    """Its columns are four runs of channels: one for each horizontal tap, and one unused."""
+    CHANNELS: gl.constexpr = total.shape[1] // 4
+    LAYOUT: gl.constexpr = accumulator_layout(CHANNELS)
+    even, odd = gl.split(total.reshape([TILE_W, 2, 2, CHANNELS]).permute((0, 3, 1, 2)))
+    left, right = gl.split(even)
+    middle, _ = gl.split(odd)
+    pixel = gl.arange(0, TILE_W, gl.SliceLayout(1, LAYOUT))[:, None] + gl.zeros([TILE_W, CHANNELS], gl.int32, LAYOUT)
+    middle = gl.gather(gl.convert_layout(middle, LAYOUT), (pixel + 1) % TILE_W, 0)
+    right = gl.gather(gl.convert_layout(right, LAYOUT), (pixel + 2) % TILE_W, 0)
+    return gl.convert_layout(left, LAYOUT) + middle + right
 
 
 @gluon.jit
@@ -197,8 +219,9 @@ def _multiply(outputs: gl.tuple, shared: gl.tuple, sizes: gl.tuple, GROUP: gl.co
             release(shared[0], slot)
             turn += 1
         for index in gl.static_range(len(totals)):
-            total = gl.where(totals[index] < 0, 0.0, totals[index]) if SHAPE.relu else totals[index]
-            pointers, mask = _addresses(out_ptr, place, index, SHAPE)
+            total = _add_taps(totals[index]) if SHAPE.spread else totals[index]
+            total = gl.where(total < 0, 0.0, total) if SHAPE.relu else total
+            pointers, mask = _addresses(out_ptr, place, index, total.shape[1], SHAPE)
             gl.store(pointers, gl.convert_layout(total.to(out_ptr.dtype.element_ty), pointers.type.layout), mask)
 
 
@@ -237,9 +260,10 @@ def hopper_conv(
     TAIL_N: gl.constexpr,
     BLOCK_K: gl.constexpr,
     SLOTS: gl.constexpr,
+    SPREAD: gl.constexpr,
 ) -> None:
     """Each program takes tiles of 2 × ROWS rows of 64 pixels until none are left."""
-    SHAPE: gl.constexpr = _shape(C_IN, C_OUT, TAPS_T, RELU, REPEAT_ENDS, ROWS, BLOCK_N, TAIL_N, BLOCK_K)
+    SHAPE: gl.constexpr = _shape(C_IN, C_OUT, TAPS_T, RELU, REPEAT_ENDS, ROWS, BLOCK_N, TAIL_N, BLOCK_K, SPREAD)
     filter_tiles = new_tiles(filters, 3 * SLOTS)
     tail_tiles = new_tiles(tail_filters, 3 * SLOTS) if TAIL_N > 0 else filter_tiles
     shared = (new_ring(SLOTS), new_tiles(x, (2 * ROWS + 2) * SLOTS), filter_tiles, tail_tiles)

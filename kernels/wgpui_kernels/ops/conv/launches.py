@@ -5,6 +5,7 @@ from wgpui_kernels.ops.layout import ceil_div, power_of_two
 from wgpui_kernels.ops.tiles import distinct, table
 
 TILE = "TILE_H TILE_W BLOCK_N TAIL_N BLOCK_K num_warps num_stages"
+GLUON_TILE = "ROWS BLOCK_N TAIL_N BLOCK_K SLOTS"
 SPLITS = [(128, 64), (128, 32), (128, 0), (64, 32), (64, 0), (32, 0), (16, 0)]  # output channels of one program
 
 
@@ -69,4 +70,11 @@ def row_reusing(c_in: int, c_out: int) -> list[Config]:
         tiles = [(3, 64, 32, 32, 4), (4, 64, 32, 32, 3)]
     else:
         tiles = [(2, 128, 0, 64, 2)] if deep and c_out % 128 == 0 else []
-    return table("ROWS BLOCK_N TAIL_N BLOCK_K SLOTS", tiles, GLUON=1)
+    return _spread(c_in, c_out) + table(GLUON_TILE, tiles, GLUON=1)
+
+
+def _spread(c_in: int, c_out: int) -> list[Config]:
+    """For a decoder's last layer."""
+    n = 32 if c_out <= 8 else 64
+    tiles = [(4, n, 0, 32, 4), (2, n, 0, 32, 5), (6 if n == 32 else 3, n, 0, 32, 3), (2, n, 0, 64, 3 if n == 32 else 2)]
+    return table(GLUON_TILE, tiles, GLUON=1, SPREAD=1) if c_out <= 16 else []

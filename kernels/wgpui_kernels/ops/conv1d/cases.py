@@ -35,6 +35,7 @@ CASES = {
     "a sample past the tile, dilated, Snake": _case(1, 129, 24, 24, 7, dilation=9, snake=True),
     "1 wide, several channel tiles, residual": _case(2, 9, 72, 264, 1, residual=True),
     "a sample short of the tile, to stereo": _case(1, 127, 16, 2, 7, biased=False),
+    "to mono, dilated, residual": _case(2, 70, 24, 1, 3, dilation=2, residual=True),
     "from mono, strided": _case(2, 41, 1, 16, 4, stride=2),
     "transposed, Snake": _case(2, 5, 32, 16, 8, up=4, snake=True),
     "transposed, taps left over, residual": _case(1, 3, 16, 12, 11, up=5, residual=True),
@@ -42,5 +43,6 @@ CASES = {
 BENCHMARKS = {
     "Oobleck, 128 channels, Snake": _case(1, 1_000_000, 128, 128, 7, dilation=9, snake=True),
     "Oobleck, upsampling": _case(1, 5460, 1024, 512, 12, up=6),
+    "Oobleck, to stereo": _case(1, 1_000_000, 128, 2, 7, biased=False),
     "LTX-2.3, 24 channels": _case(1, 160_000, 24, 24, 11, dilation=5, residual=True),
 }

@@ -35,7 +35,18 @@ def candidates(target: Target, *args: Any) -> list[Config]:
         tiles = [(64, min(n, 64), min(k, 32), 4, 1), (128, min(n, 64), 16, 8, 1)]
     else:
         tiles = [(128, n, k, 4, 3), (64, n, k, 4, 3), (256 if wide == n else 128, wide, k, 8, 3)]
-    return distinct(table(TILE, tiles, DESCRIPTORS=descriptors))
+    plain = distinct(table(TILE, tiles, DESCRIPTORS=descriptors))
+    if c_out > 2 or phases > 1 or call.stride > 1 or call.x.dtype == torch.float32:
+        return plain
+    deep = _block(c_in, 128)
+    banded = [
+        (64, 32, deep, 4, 3),
+        (64, 16, deep, 4, 3),
+        (32, 32, deep, 2, 4),
+        (32, 64, deep, 4, 3),
+        (128, 32, _block(c_in, 64), 4, 3),
+    ]
+    return table(TILE, banded, DESCRIPTORS=0, BANDED=1) + plain
 
 
 def prepare(config: Config, *args: Any) -> tuple[Tensor, list[Launch]]:
@@ -49,9 +60,13 @@ def prepare(config: Config, *args: Any) -> tuple[Tensor, list[Launch]]:
             descriptor(operands[1], [1, config["BLOCK_N"], config["BLOCK_K"]]),
         )
     bias, residual, alpha, beta = map(dense_or_none, (call.bias, call.residual, call.alpha, call.beta))
-    sizes = x.shape[1], call.positions, out.shape[1], taps, call.stride, call.dilation, call.padding[0], call.trim[0]
+    positions, stride, banded = call.positions, call.stride, config.get("BANDED", 0)
+    if banded:
+        phases = stride = config["BLOCK_N"] // c_out
+        positions = ceil_div(positions, phases)
+    sizes = x.shape[1], positions, out.shape[1], taps, stride, call.dilation, call.padding[0], call.trim[0]
     args = (*operands, bias, out if residual is None else residual, alpha, beta, out, *sizes, int(residual is not None))
     logscale = call.logscale and alpha is not None
     constants = {"C_IN": c_in, "C_OUT": c_out, "PHASES": phases, "LOGSCALE": logscale, "TF32": uses_tf32(x), **config}
-    tiles = ceil_div(call.positions, config["BLOCK_M"]) * ceil_div(phases * c_out, config["BLOCK_N"])
-    return out, [Launch(conv1d, len(x) * tiles, args, constants)]
+    tiles = ceil_div(positions, config["BLOCK_M"]) * ceil_div(phases * c_out, config["BLOCK_N"])
+    return out, [Launch(conv1d, len(x) * tiles, args, {**constants, "BANDED": banded})]

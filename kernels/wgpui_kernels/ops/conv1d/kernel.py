@@ -33,10 +33,12 @@ def conv1d(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BANDED: tl.constexpr,
 ) -> None:
     """A position's PHASES × C_OUT results are that many neighbouring samples, so a transposed filter needs no more.
 
     Taps and dilation are not constants: a vocoder has nine mixes of them at each width, and they share one binary.
+    With BANDED the phases are one filter, moved a sample each, so that a layer with few outputs reads x fewer times.
     """
     N: tl.constexpr = PHASES * C_OUT
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -47,18 +49,25 @@ def conv1d(
     position, column = first + tl.arange(0, BLOCK_M), first_column + tl.arange(0, BLOCK_N)
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(taps * DEPTH_TILES):
+    reads, spacing = taps, dilation
+    if BANDED:
+        reads, spacing = (taps - 1) * dilation + PHASES, 1
+    for step in range(reads * DEPTH_TILES):
         tap, depth = step // DEPTH_TILES, step % DEPTH_TILES * BLOCK_K
         if DESCRIPTORS:  # what lies outside the tensor reads as zero, which is the padding
-            samples = x.load([batch, first + tap * dilation - pad, depth]).reshape(BLOCK_M, BLOCK_K)
+            samples = x.load([batch, first + tap * spacing - pad, depth]).reshape(BLOCK_M, BLOCK_K)
             weights = filters.load([tap, first_column, depth]).reshape(BLOCK_N, BLOCK_K)
         else:
-            sample = (position * stride + (tap * dilation - pad))[:, None]
+            sample = (position * stride + (tap * spacing - pad))[:, None]
             channel = depth + tl.arange(0, BLOCK_K)[None, :]
             present = (sample >= 0) & (sample < in_samples) & (channel < C_IN)
             samples = tl.load(x + (batch.to(tl.int64) * in_samples + sample) * C_IN + channel, present, other=0.0)
-            rows = (tl.minimum(column, N - 1) * taps + tap)[:, None]
-            weights = tl.load(filters + rows * C_IN + channel, channel < C_IN, other=0.0)
+            rows, present = (tl.minimum(column, N - 1) * taps + tap)[:, None], channel < C_IN
+            if BANDED:
+                reach = (tap - column // C_OUT)[:, None]
+                rows = (column % C_OUT * taps)[:, None] + reach // dilation
+                present &= (reach >= 0) & (reach < taps * dilation) & (reach % dilation == 0)
+            weights = tl.load(filters + rows * C_IN + channel, present, other=0.0)
         total = multiply_add(samples, weights.T, total, TF32)
 
     column = column[None, :]
