@@ -53,6 +53,13 @@ def compile_for(
     return [launch.compile() for launch in launches]
 
 
+def abandons_a_barrier(code: str) -> bool:
+    """Triton invalidates only its own barriers. The GPU can write a Gluon kernel's back long after their last use."""
+    before, specialised, after = code.partition("ttg.warp_specialize")
+    barriers = re.findall(r"(%\w+) = ttg.local_alloc[^\n]*xi64,", before) if specialised else []
+    return not set(barriers) <= set(re.findall(r"%\w+", after))
+
+
 def faults(target: Target, op: Op, case: Case, dtype: torch.dtype, family: str = "triton") -> Iterator[str]:
     args = case(Draw("meta", dtype), 0)
     if op.kernels(family).refusal(target, *args) or (dtype == torch.bfloat16 and target.capability < 80):
@@ -61,6 +68,8 @@ def faults(target: Target, op: Op, case: Case, dtype: torch.dtype, family: str =
     for binary in binaries:
         if binary.metadata.shared > target.shared_memory:
             yield f"needs {binary.metadata.shared} bytes of shared memory, and the GPU has {target.shared_memory}"
+        if abandons_a_barrier(binary.asm["ttgir"]):
+            yield "has a barrier that its warp groups never use, whose memory Triton gives to other values"
         if op.scalar or family != "triton":
             continue
         assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import wgpui_kernels as kernels
-from support.kernel_checks import DEVICE
+from support.kernel_checks import DEVICE, ON_GPU
 from wgpui_kernels import dispatch, policies, tuned, tuner
 from wgpui_kernels.declaration import Draw
 from wgpui_kernels.ops.head_norm import gated_rms_norm, host, l2_norm
@@ -132,7 +132,9 @@ def test_a_broken_library_is_rejected_and_set_aside_alone(library, tune):
     assert list(kernels.set_aside()) == [("l2_norm", "other")]
     dispatch.reset()
     assert all("its_missing_dependency" in candidate.rejected for candidate in tune(2.0, 1.0).candidates[2:])
-    assert after_a_restart("other") == ("triton", "tuning rejected every Other candidate")
+    family, reason = after_a_restart("other")
+    assert family == "triton"
+    assert ("set aside" if ON_GPU else "tuning rejected every Other") in reason  # a GPU also compiles the untuned size
 
 
 @pytest.mark.parametrize(

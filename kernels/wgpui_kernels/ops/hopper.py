@@ -9,7 +9,7 @@ import math
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from wgpui_kernels.ops.layout import descriptor_strides
@@ -50,6 +50,22 @@ def _as_matrix(shape: list[int]) -> list[int]:
 def matrix(tiles: gl.tensor, index: gl.tensor) -> gl.tensor:
     """One tile, with its leading axes as rows."""
     return tiles.index(index).reshape(_as_matrix(tiles.shape))
+
+
+@gluon.jit
+def start_loading(source: gl.tensor, place: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
+    """COUNT tiles, one below the other, that are loaded once. Returns them and what `arrived` takes for a ring.
+
+    It has no `free` barrier. Triton gives the memory of a barrier that is done with to other values, and the GPU can
+    then write the barrier's state over them: so every barrier has to be one that the warp groups use.
+    """
+    tiles, full = new_tiles(source, COUNT), gl.allocate_shared_memory(gl.int64, [1, 1], mbarrier.MBarrierLayout())
+    mbarrier.init(full.index(0), count=1)
+    fence_async_shared()
+    mbarrier.expect(full.index(0), COUNT * source.block_type.nbytes)
+    for part in gl.static_range(COUNT):
+        load_tile(source, [place[0], place[1], place[2] + part * GROUP_ROWS, 0], full.index(0), tiles.index(part))
+    return tiles, (full,)
 
 
 @gluon.jit

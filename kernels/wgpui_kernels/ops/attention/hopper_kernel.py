@@ -27,6 +27,7 @@ from wgpui_kernels.ops.hopper import (
     new_ring,
     new_tiles,
     release,
+    start_loading,
     store_tile,
 )
 
@@ -193,13 +194,10 @@ def hopper_attention(
 
     ones = gl.allocate_shared_memory(q.dtype, [8, BLOCK_N], gl.NVMMASharedLayout(128, 16, rank=2))
     ones.store(gl.full([8, BLOCK_N], 1.0, q.dtype, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])))
-    q_tiles, q_ring = new_tiles(q, GROUPS), new_ring(1)
     k_ring, v_ring = new_ring(SLOTS, GROUPS), new_ring(SLOTS, GROUPS)
+    q_tiles, q_ring = start_loading(q, (batch, head, first_query), GROUPS)
     shared = (q_tiles, q_ring, new_tiles(k, SLOTS), k_ring, new_tiles(v, SLOTS), v_ring, ones)
     fence_async_shared()
-    barrier = claim(q_ring, 0, GROUPS * q.block_type.nbytes)[1]
-    for part in gl.static_range(GROUPS):
-        load_tile(q, [batch, head, first_query + part * GROUP_ROWS, 0], barrier, q_tiles.index(part))
 
     blocks = gl.cdiv(keys, BLOCK_N)
     sample = gl.minimum(first_query // BLOCK_N, blocks - 1)  # a sharp head mostly looks at a token's neighbours

@@ -1,4 +1,4 @@
-"""The warp-specialised attention for sm_90, over what `round_heads` wrote.
+"""The warp-specialised attention for sm_90, over what `rounding_kernel` wrote.
 
 With bf16 values it is FIXED, and then repaired, as the exact kernel is. With fp8 values each tile has its own
 reference and its own sums, as in the plain 8-bit kernel.
@@ -26,12 +26,11 @@ from wgpui_kernels.ops.hopper import (
     GROUP_ROWS,
     accumulator_layout,
     arrived,
-    claim,
-    load_tile,
     matrix,
     new_ring,
     new_tiles,
     release,
+    start_loading,
 )
 
 
@@ -85,12 +84,11 @@ def _in_fp8(
     HEAD_DIM: gl.constexpr = query.shape[1]
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(HEAD_DIM, 8), 4)
     last, steepest = gl.cdiv(tokens, BLOCK_N) - 1, gl.convert_layout(steepest_scale(query), q_scale.type.layout)
-    scale = gl.minimum(q_scale * gl.load(k_scales_ptr + last), steepest)
-    k_scale = gl.load(k_scales_ptr + gl.maximum(last - 1, 0))
+    scale, k_scale = q_scale * gl.load(k_scales_ptr + last), gl.load(k_scales_ptr + gl.maximum(last - 1, 0))
     products = _products(query, k_tiles, k_ring, 0)
     largest = _largest(products, tokens - last * BLOCK_N)
-    packed = packed_weights(gl.where(_visible(tokens - last * BLOCK_N), steps_of(products, largest, scale), 0), WEIGHTS)
-    peak = largest.to(gl.float32) * q_scale * gl.load(k_scales_ptr + last)
+    steps = gl.where(_visible(tokens - last * BLOCK_N), steps_of(products, largest, gl.minimum(scale, steepest)), 0)
+    packed, peak = packed_weights(steps, WEIGHTS), largest.to(gl.float32) * scale
     reference, fade = peak, gl.zeros_like(peak)
     total = gl.zeros([GROUP_ROWS, HEAD_DIM], gl.float32, accumulator_layout(HEAD_DIM, 8))
     sums = _one_per_thread(gl.zeros([GROUP_ROWS, 8], gl.float32, accumulator_layout(8, 8)))
@@ -173,7 +171,7 @@ def _in_bf16(
 @gluon.jit
 def _attend(pointers: gl.tuple, shared: gl.tuple, place: gl.tuple, GROUP: gl.constexpr, FIXED: gl.constexpr) -> None:
     q_scales_ptr, k_scales_ptr, v_ranges_ptr, out_ptr = pointers
-    first_query, tokens, heads, sample = place
+    first_query, tokens, heads, sample, batch, head = place
     HEAD_DIM: gl.constexpr = shared[0].shape[4]
     first_query += GROUP * GROUP_ROWS
     row = first_query + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, accumulator_layout(BLOCK_N, 8)))
@@ -190,7 +188,8 @@ def _attend(pointers: gl.tuple, shared: gl.tuple, place: gl.tuple, GROUP: gl.con
 
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     token = first_query + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, STORED))[:, None]
-    offsets = token.to(gl.int64) * heads * HEAD_DIM + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))[None, :]
+    starts = ((batch.to(gl.int64) * tokens + token) * heads + head) * HEAD_DIM
+    offsets = starts + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))[None, :]
     gl.store(out_ptr + offsets, gl.convert_layout(total.to(out_ptr.dtype.element_ty), STORED), token < tokens)
 
 
@@ -224,24 +223,20 @@ def hopper_attention_8bit(
         ones.store(gl.full([8, BLOCK_N], 0x38, gl.int8, SPREAD).to(v.dtype, bitcast=True))
     else:
         ones.store(gl.full([8, BLOCK_N], 1.0, v.dtype, SPREAD))
-    q_tiles, q_ring = new_tiles(q, GROUPS), new_ring(1)
     k_ring, v_ring = new_ring(SLOTS, GROUPS), new_ring(SLOTS, GROUPS)
+    q_tiles, q_ring = start_loading(q, (batch, head, first_query), GROUPS)
     shared = (q_tiles, q_ring, new_tiles(k, SLOTS), k_ring, new_tiles(v, SLOTS), v_ring, ones)
     fence_async_shared()
-    barrier = claim(q_ring, 0, GROUPS * q.block_type.nbytes)[1]
-    for part in gl.static_range(GROUPS):
-        load_tile(q, [batch, head, first_query + part * GROUP_ROWS, 0], barrier, q_tiles.index(part))
 
     blocks, own = gl.cdiv(tokens, BLOCK_N), (tile // tiles).to(gl.int64)
     sample = first_query // BLOCK_N
-    out = out_ptr + (batch.to(gl.int64) * tokens * heads + head) * HEAD_DIM
     pointers = (
         q_scales_ptr + own * blocks * BLOCK_N,
         k_scales_ptr + own * blocks,
         ranges_ptr + (own * 3 + 1) * HEAD_DIM,
-        out,
+        out_ptr,
     )
-    place = (first_query, tokens, heads, sample)
+    place = (first_query, tokens, heads, sample, batch, head)
     if GROUPS == 2:
         gl.warp_specialize(
             [

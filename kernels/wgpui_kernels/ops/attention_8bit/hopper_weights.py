@@ -21,7 +21,7 @@ CLAMPED_PAIR = gl.constexpr(
 
 @gluon.jit
 def steepest_scale(query: gl.tensor) -> gl.tensor:
-    """For each row, the largest scale at which no two keys' steps can be 2³¹ apart.
+    """For each row, the scale at which two keys could be 2³¹ steps apart, and so wrap round.
 
     A row is held to it. Its int8 rounding alone then moves a score by about half an octave.
     """
@@ -31,9 +31,9 @@ def steepest_scale(query: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def steps_of(products: gl.tensor, largest: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """Each row's `largest` product becomes TOP_BYTE."""
-    factor = (scale * STEPS_PER_OCTAVE + 0.5).to(gl.int32)
-    return products * factor[:, None] + ((TOP_BYTE * 2**16 + 2**15) - largest * factor)[:, None]
+    """Each row's `largest` product becomes TOP_BYTE. See FINEST_SCALE for the slope's rounding."""
+    slope = (scale * STEPS_PER_OCTAVE + 0.5).to(gl.int32)
+    return products * slope[:, None] + ((TOP_BYTE * 2**16 + 2**15) - largest * slope)[:, None]
 
 
 @gluon.jit

@@ -11,7 +11,8 @@ from wgpui_kernels.ops.attention_8bit.rounding_kernel import (
     MAX_SHARES,
     head_ranges,
     inverse_lengths,
-    round_heads,
+    round_rotated,
+    round_values,
     sum_heads,
 )
 from wgpui_kernels.ops.layout import ceil_div, dense_or_none, empty_dense, power_of_two
@@ -24,6 +25,7 @@ TILE = "FP8 BLOCK_M BLOCK_N num_warps num_stages"  # FP8: the weights and values
 ROOMY = [(0, 128, 64, 4, 2), (1, 64, 128, 4, 2)]
 COMPACT = [(0, 128, 64, 8, 3), (0, 128, 32, 4, 3), (1, 128, 64, 8, 3)]
 GLUON = {128: [(1, 2), (0, 2)], 64: [(1, 2), (0, 3)]}  # by head_dim
+QUERY_ROWS = 32  # that one program rounds
 SHALLOWEST = 32  # an int8 product's depth
 
 
@@ -62,12 +64,19 @@ def _rounding(value_dtype: torch.dtype, block_d: int, *args: Any) -> tuple[tuple
     )
     strides = [0 if cos is None or cos.shape[axis] == 1 else cos.stride(axis) // cos.shape[3] for axis in range(3)]
     shared = factors, cos, sin, tokens, heads, *strides, float(eps)
-    constants = {"HEAD_DIM": head_dim, "BLOCK_D": block_d, "INTERLEAVED": interleaved, "num_warps": block_d // 8}
+    sizes = {"HEAD_DIM": head_dim, "BLOCK_D": block_d, "num_warps": block_d // 16}
+    constants = sizes | {"INTERLEAVED": interleaved}
+    for_keys = constants | {"IS_KEY": 1, "ROWS": keys}
+    for_queries = constants | {"IS_KEY": 0, "ROWS": QUERY_ROWS, "num_warps": 4}
+    q8, k8, v8, q_scales, k_scales, ranges = operands
+    programs, query_programs = (batch * heads * blocks * keys // rows for rows in (keys, QUERY_ROWS))
     return operands, [
         *launches,
         Launch(sum_heads, batch * heads * shares, (k, v, k_weight, sums, shares, *shared), constants),
-        Launch(head_ranges, batch * heads, (sums, operands[-1], tokens, shares), {"BLOCK_D": block_d}),
-        Launch(round_heads, 3 * batch * heads * blocks, (q, k, v, q_weight, k_weight, *operands, *shared), constants),
+        Launch(head_ranges, batch * heads, (sums, ranges, tokens, shares), {"BLOCK_D": block_d}),
+        Launch(round_values, programs, (v, v8, ranges, tokens, heads), sizes),
+        Launch(round_rotated, programs, (k, k_weight, k8, None, k_scales, ranges, *shared), for_keys),
+        Launch(round_rotated, query_programs, (q, q_weight, q8, q_scales, k_scales, None, *shared), for_queries),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Flash attention over what `round_heads` wrote.
+"""Flash attention over what `rounding_kernel` wrote.
 
 fp8 has little range, so each tile's weights are taken against that tile's own largest score, and the running sums
 are carried over to it. fp8 tensor cores also keep only about 14 bits of a sum, so they only ever sum one tile.

@@ -20,6 +20,8 @@ KEYS = tl.constexpr(128)
 MAX_SHARES = tl.constexpr(32)  # programs that sum one head's tokens
 SUMMED_ROWS = tl.constexpr(32)
 MIXED = tl.constexpr(32)  # channels; a wider matrix does not fit in the registers
+# Octaves per unit of a product. Hopper's fp8 weights round that to a multiple of 2⁻¹⁹, so no query is kept finer.
+FINEST_SCALE = tl.constexpr(32 * 2.0**-19)
 PARITIES = tl.constexpr(sum(number.bit_count() % 2 << number for number in range(MIXED.value)))
 
 
@@ -167,16 +169,19 @@ def _mixed(x: tl.tensor, source_ptr: tl.tensor) -> tl.tensor:
     return tl.dot(runs, tl.where(odd == 1, -1.0, 1.0).to(NARROW)).reshape(x.shape)
 
 
+@triton.jit
+def _largest_of(scales_ptr: tl.tensor, count: tl.tensor) -> tl.tensor:
+    at, largest = tl.arange(0, 256), tl.zeros((256,), tl.float32)
+    for start in range(0, count, 256):
+        largest = tl.maximum(largest, tl.load(scales_ptr + start + at, start + at < count, other=0.0))
+    return tl.max(largest)
+
+
 @size_free_jit
-def round_heads(
-    q_ptr: tl.tensor,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    q_weight_ptr: tl.tensor,
-    k_weight_ptr: tl.tensor,
-    q8_ptr: tl.tensor,
-    k8_ptr: tl.tensor,
-    v8_ptr: tl.tensor,
+def round_rotated(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    rounded_ptr: tl.tensor,
     q_scales_ptr: tl.tensor,
     k_scales_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
@@ -192,35 +197,51 @@ def round_heads(
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    IS_KEY: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    """A program takes one head's block of q, k or v. A query's scale includes the softmax's, and log₂e."""
-    role, program, blocks = tl.program_id(0) % 3, tl.program_id(0) // 3, tl.cdiv(tokens, KEYS)
-    head, block, batch = program % heads, program // heads % blocks, program // heads // blocks
+    """A block of one head's keys or, after all those, ROWS queries, whose scales give scores in octaves."""
+    program, tiles = tl.program_id(0), tl.cdiv(tokens, KEYS) * (KEYS // ROWS)
+    head, within, batch = program % heads, program // heads % tiles, program // heads // tiles
     place = (batch, head, tokens, heads, table_batch_stride, table_token_stride, table_head_stride, eps)
+    row, column = tl.arange(0, ROWS), tl.arange(0, BLOCK_D)[None, :]
+    token, tile = within * ROWS + row, ((batch * heads + head) * tiles + within).to(tl.int64)
+    x = _rotated(x_ptr, weight_ptr, factors_ptr, cos_ptr, sin_ptr, place, token, IS_KEY, HEAD_DIM, BLOCK_D, INTERLEAVED)
+    if IS_KEY:
+        mean = tl.load(ranges_ptr + (batch * heads + head) * 3 * BLOCK_D + column)
+        x = _mixed(tl.where((token < tokens)[:, None], x - mean, 0.0), x_ptr)
+        scale = scale_for(tl.max(tl.abs(x)), rounded_ptr)
+        tl.store(k_scales_ptr + tile, scale)
+        x *= 1.0 / scale
+    else:
+        IN_OCTAVES: tl.constexpr = 1.4426950408889634 * HEAD_DIM**-0.5 / MIXED
+        blocks = tl.cdiv(tokens, KEYS)
+        finest = (FINEST_SCALE / IN_OCTAVES) / _largest_of(k_scales_ptr + (batch * heads + head) * blocks, blocks)
+        x = _mixed(x, x_ptr)
+        scale = tl.maximum(scale_for(tl.max(tl.abs(x), 1), rounded_ptr), finest)
+        tl.store(q_scales_ptr + tile * ROWS + row, scale * IN_OCTAVES)
+        x *= (1.0 / scale)[:, None]
+    tl.store(rounded_ptr + tile * (ROWS * BLOCK_D) + (row[:, None] * BLOCK_D + column), rounded(x, rounded_ptr))
+
+
+@size_free_jit
+def round_values(
+    v_ptr: tl.tensor,
+    rounded_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    tokens: tl.int32,
+    heads: tl.int32,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    program, blocks = tl.program_id(0), tl.cdiv(tokens, KEYS)
+    head, block, batch = program % heads, program // heads % blocks, program // heads // blocks
     row, column = tl.arange(0, KEYS), tl.arange(0, BLOCK_D)[None, :]
     token, tile = block * KEYS + row, ((batch * heads + head) * blocks + block).to(tl.int64)
-    start, offsets = tile * (KEYS * BLOCK_D), row[:, None] * BLOCK_D + column
+    if rounded_ptr.dtype.element_ty == tl.float8e4nv:  # see `in_operand_order`
+        token = block * KEYS + (row & -16) + (row & 2) * 4 + (row & 12) // 2 + (row & 1)
     ranges = ranges_ptr + (batch * heads + head) * 3 * BLOCK_D + column
-    if role == 0:
-        q = _rotated(
-            q_ptr, q_weight_ptr, factors_ptr, cos_ptr, sin_ptr, place, token, 0, HEAD_DIM, BLOCK_D, INTERLEAVED
-        )
-        q = _mixed(q, q_ptr)
-        q_scale = scale_for(tl.max(tl.abs(q), 1), q8_ptr)
-        tl.store(q8_ptr + start + offsets, rounded(q * (1.0 / q_scale)[:, None], q8_ptr))
-        tl.store(q_scales_ptr + tile * KEYS + row, q_scale * (1.4426950408889634 * HEAD_DIM**-0.5 / MIXED))
-    elif role == 1:
-        k = _rotated(
-            k_ptr, k_weight_ptr, factors_ptr, cos_ptr, sin_ptr, place, token, 1, HEAD_DIM, BLOCK_D, INTERLEAVED
-        )
-        k = _mixed(tl.where((token < tokens)[:, None], k - tl.load(ranges), 0.0), k_ptr)
-        k_scale = scale_for(tl.max(tl.max(tl.abs(k), 1), 0), k8_ptr)
-        tl.store(k8_ptr + start + offsets, rounded(k * (1.0 / k_scale), k8_ptr))
-        tl.store(k_scales_ptr + tile, k_scale)
-    else:
-        if v8_ptr.dtype.element_ty == tl.float8e4nv:  # see `in_operand_order`
-            token = block * KEYS + (row & -16) + (row & 2) * 4 + (row & 12) // 2 + (row & 1)
-        v = _values(v_ptr, place, token, HEAD_DIM, BLOCK_D) - tl.load(ranges + BLOCK_D)
-        v = tl.where((token < tokens)[:, None], v * (1.0 / tl.load(ranges + 2 * BLOCK_D)), 0.0)
-        transposed = tl.max_contiguous(column * KEYS + row[:, None], (8, 1))
-        tl.store(v8_ptr + start + transposed, rounded(v, v8_ptr))
+    v = _values(v_ptr, (batch, head, tokens, heads), token, HEAD_DIM, BLOCK_D) - tl.load(ranges + BLOCK_D)
+    v = tl.where((token < tokens)[:, None], v * (1.0 / tl.load(ranges + 2 * BLOCK_D)), 0.0)
+    transposed = tl.max_contiguous(column * KEYS + row[:, None], (8, 1))
+    tl.store(rounded_ptr + tile * (KEYS * BLOCK_D) + transposed, rounded(v, rounded_ptr))

@@ -154,7 +154,8 @@ def _addresses(
 ) -> gl.tuple:
     """Pointers and a mask for accumulator INDEX, in a tensor shaped like the output."""
     frame, top, left, first_channel, height, width = place
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [4, 1], [1, 0])
+    IN_ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [4, 1], [1, 0])
+    LAYOUT: gl.constexpr = accumulator_layout(COLUMNS) if SHAPE.spread else IN_ROWS
     pixel = gl.arange(0, TILE_W, gl.SliceLayout(1, LAYOUT))[:, None]
     channel = (
         first_channel + INDEX // SHAPE.rows * SHAPE.block_n + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
@@ -175,11 +176,10 @@ def _initial_totals(outputs: gl.tuple, place: gl.tuple, SHAPE: gl.constexpr) -> 
         if frame < lag:
             residual_ptr = earlier_residual_ptr
     COUNT: gl.constexpr = SHAPE.rows * (2 if SHAPE.tail_n > 0 else 1)
+    HEAD: gl.constexpr = SHAPE.block_n // 4 if SHAPE.spread else SHAPE.block_n
     residuals, totals = (), ()
     for index in gl.static_range(COUNT):
-        pointers, mask = _addresses(
-            residual_ptr, place, index, SHAPE.block_n if index < SHAPE.rows else SHAPE.tail_n, SHAPE
-        )
+        pointers, mask = _addresses(residual_ptr, place, index, HEAD if index < SHAPE.rows else SHAPE.tail_n, SHAPE)
         residuals += (gl.load(pointers, mask & (has_residual != 0), other=0.0),)
     for index in gl.static_range(COUNT):
         residual = gl.convert_layout(residuals[index], accumulator_layout(residuals[index].shape[1]))
@@ -212,14 +212,19 @@ def _multiply(outputs: gl.tuple, shared: gl.tuple, sizes: gl.tuple, GROUP: gl.co
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         first_channel, frame, top, left, start, stop = _locate(tile, sizes, SHAPE)
         place = (frame, top + GROUP * SHAPE.rows, left, first_channel, height, width)
-        totals = _initial_totals(outputs, place, SHAPE)
+        initial = _initial_totals(outputs, place, SHAPE)
+        totals = initial
+        if SHAPE.spread:
+            totals = ()
+            for _row in gl.static_range(SHAPE.rows):
+                totals += (gl.zeros([TILE_W, SHAPE.block_n], gl.float32, accumulator_layout(SHAPE.block_n)),)
         for _step_index in range(start, stop):
             slot = arrived(shared[0], turn)
             totals = _step(totals, shared, slot, GROUP, SHAPE)
             release(shared[0], slot)
             turn += 1
         for index in gl.static_range(len(totals)):
-            total = _add_taps(totals[index]) if SHAPE.spread else totals[index]
+            total = _add_taps(totals[index]) + initial[index] if SHAPE.spread else totals[index]
             total = gl.where(total < 0, 0.0, total) if SHAPE.relu else total
             pointers, mask = _addresses(out_ptr, place, index, total.shape[1], SHAPE)
             gl.store(pointers, gl.convert_layout(total.to(out_ptr.dtype.element_ty), pointers.type.layout), mask)

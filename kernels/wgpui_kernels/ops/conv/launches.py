@@ -76,5 +76,5 @@ def row_reusing(c_in: int, c_out: int) -> list[Config]:
 def _spread(c_in: int, c_out: int) -> list[Config]:
     """For a decoder's last layer."""
     n = 32 if c_out <= 8 else 64
-    tiles = [(4, n, 0, 32, 4), (2, n, 0, 32, 5), (6 if n == 32 else 3, n, 0, 32, 3), (2, n, 0, 64, 3 if n == 32 else 2)]
+    tiles = [(4, n, 0, 32, 4), (6 if n == 32 else 3, n, 0, 32, 3)]
     return table(GLUON_TILE, tiles, GLUON=1, SPREAD=1) if c_out <= 16 else []

@@ -36,6 +36,7 @@ CASES = {
     "1 wide, several channel tiles, residual": _case(2, 9, 72, 264, 1, residual=True),
     "a sample short of the tile, to stereo": _case(1, 127, 16, 2, 7, biased=False),
     "to mono, dilated, residual": _case(2, 70, 24, 1, 3, dilation=2, residual=True),
+    "to stereo, dilated past half the tile": _case(1, 9, 16, 2, 7, dilation=12),
     "from mono, strided": _case(2, 41, 1, 16, 4, stride=2),
     "transposed, Snake": _case(2, 5, 32, 16, 8, up=4, snake=True),
     "transposed, taps left over, residual": _case(1, 3, 16, 12, 11, up=5, residual=True),

@@ -8,7 +8,7 @@ from wgpui_kernels.launch import Launch
 from wgpui_kernels.ops.conv.host import refusal, reservation
 from wgpui_kernels.ops.conv.torch_impl import uses_tf32
 from wgpui_kernels.ops.conv1d.geometry import Call
-from wgpui_kernels.ops.conv1d.kernel import conv1d
+from wgpui_kernels.ops.conv1d.kernel import conv1d, narrow_conv1d
 from wgpui_kernels.ops.layout import ceil_div, dense, dense_or_none, power_of_two
 from wgpui_kernels.ops.tiles import descriptor, distinct, table
 from wgpui_kernels.targets import Target
@@ -28,7 +28,7 @@ def _block(size: int, largest: int) -> int:
 
 def candidates(target: Target, *args: Any) -> list[Config]:
     call = Call(*args)
-    phases, c_out, _, c_in = call.filters.shape
+    phases, c_out, taps, c_in = call.filters.shape
     descriptors = int(target.descriptors and call.stride == 1 and c_in * call.x.element_size() % 16 == 0)
     n, wide, k = _block(phases * c_out, 128), _block(phases * c_out, 256), _block(c_in, 64 if target.roomy else 32)
     if call.x.dtype == torch.float32:  # unpipelined: see `multiply_add`
@@ -36,37 +36,33 @@ def candidates(target: Target, *args: Any) -> list[Config]:
     else:
         tiles = [(128, n, k, 4, 3), (64, n, k, 4, 3), (256 if wide == n else 128, wide, k, 8, 3)]
     plain = distinct(table(TILE, tiles, DESCRIPTORS=descriptors))
-    if c_out > 2 or phases > 1 or call.stride > 1 or call.x.dtype == torch.float32:
+    if c_out > 2 or taps > 16 or c_in > 256 or phases > 1 or call.stride > 1 or call.x.dtype == torch.float32:
         return plain
-    deep = _block(c_in, 128)
-    banded = [
-        (64, 32, deep, 4, 3),
-        (64, 16, deep, 4, 3),
-        (32, 32, deep, 2, 4),
-        (32, 64, deep, 4, 3),
-        (128, 32, _block(c_in, 64), 4, 3),
-    ]
-    return table(TILE, banded, DESCRIPTORS=0, BANDED=1) + plain
+    n, k = max(16, c_out * power_of_two(taps)), max(16, power_of_two(c_in))
+    return table(TILE, [(128, n, k, 4, 1), (64, n, k, 4, 1), (128, n, k, 8, 1)], NARROW=1) + plain
 
 
 def prepare(config: Config, *args: Any) -> tuple[Tensor, list[Launch]]:
     call = Call(*args)
     phases, c_out, taps, c_in = call.filters.shape
     x, out = dense(call.x), call.x.new_empty(call.output_shape)
+    bias, residual, alpha, beta = map(dense_or_none, (call.bias, call.residual, call.alpha, call.beta))
+    finishing = bias, out if residual is None else residual, alpha, beta, out
+    constants = {"C_IN": c_in, "C_OUT": c_out, "LOGSCALE": call.logscale and alpha is not None, **config}
+    if constants.pop("NARROW", 0):
+        if (whole := config["BLOCK_M"] - (taps - 1) * call.dilation) >= config["BLOCK_M"] // 2:
+            sizes = x.shape[1], out.shape[1], taps, call.dilation, call.padding[0] - call.trim[0]
+            args = x, dense(call.filters), *finishing, *sizes, int(residual is not None)
+            return out, [Launch(narrow_conv1d, len(x) * ceil_div(out.shape[1], whole), args, constants)]
+        constants["DESCRIPTORS"] = 0  # a far-reaching filter takes the general kernel
     operands: tuple[Any, Any] = x, dense(call.filters).view(phases * c_out, taps, c_in).transpose(0, 1)
-    if config["DESCRIPTORS"]:
+    if constants["DESCRIPTORS"]:
         operands = (
             descriptor(operands[0], [1, config["BLOCK_M"], config["BLOCK_K"]]),
             descriptor(operands[1], [1, config["BLOCK_N"], config["BLOCK_K"]]),
         )
-    bias, residual, alpha, beta = map(dense_or_none, (call.bias, call.residual, call.alpha, call.beta))
-    positions, stride, banded = call.positions, call.stride, config.get("BANDED", 0)
-    if banded:
-        phases = stride = config["BLOCK_N"] // c_out
-        positions = ceil_div(positions, phases)
-    sizes = x.shape[1], positions, out.shape[1], taps, stride, call.dilation, call.padding[0], call.trim[0]
-    args = (*operands, bias, out if residual is None else residual, alpha, beta, out, *sizes, int(residual is not None))
-    logscale = call.logscale and alpha is not None
-    constants = {"C_IN": c_in, "C_OUT": c_out, "PHASES": phases, "LOGSCALE": logscale, "TF32": uses_tf32(x), **config}
-    tiles = ceil_div(positions, config["BLOCK_M"]) * ceil_div(phases * c_out, config["BLOCK_N"])
-    return out, [Launch(conv1d, len(x) * tiles, args, {**constants, "BANDED": banded})]
+    general = x.shape[1], call.positions, out.shape[1], taps, call.stride, call.dilation, call.padding[0], call.trim[0]
+    args = *operands, *finishing, *general, int(residual is not None)
+    constants |= {"PHASES": phases, "TF32": uses_tf32(x)}
+    tiles = ceil_div(call.positions, config["BLOCK_M"]) * ceil_div(phases * c_out, config["BLOCK_N"])
+    return out, [Launch(conv1d, len(x) * tiles, args, constants)]
