@@ -64,10 +64,10 @@ def _rounding(value_dtype: torch.dtype, block_d: int, *args: Any) -> tuple[tuple
     )
     strides = [0 if cos is None or cos.shape[axis] == 1 else cos.stride(axis) // cos.shape[3] for axis in range(3)]
     shared = factors, cos, sin, tokens, heads, *strides, float(eps)
-    sizes = {"HEAD_DIM": head_dim, "BLOCK_D": block_d, "num_warps": block_d // 16}
+    sizes = {"HEAD_DIM": head_dim, "BLOCK_D": block_d}
     constants = sizes | {"INTERLEAVED": interleaved}
     for_keys = constants | {"IS_KEY": 1, "ROWS": keys}
-    for_queries = constants | {"IS_KEY": 0, "ROWS": QUERY_ROWS, "num_warps": 4}
+    for_queries = constants | {"IS_KEY": 0, "ROWS": QUERY_ROWS}
     q8, k8, v8, q_scales, k_scales, ranges = operands
     programs, query_programs = (batch * heads * blocks * keys // rows for rows in (keys, QUERY_ROWS))
     return operands, [

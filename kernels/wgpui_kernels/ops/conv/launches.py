@@ -70,11 +70,10 @@ def row_reusing(c_in: int, c_out: int) -> list[Config]:
         tiles = [(3, 64, 32, 32, 4), (4, 64, 32, 32, 3)]
     else:
         tiles = [(2, 128, 0, 64, 2)] if deep and c_out % 128 == 0 else []
-    return _spread(c_in, c_out) + table(GLUON_TILE, tiles, GLUON=1)
+    return _spread(c_out) + table(GLUON_TILE, tiles, GLUON=1)
 
 
-def _spread(c_in: int, c_out: int) -> list[Config]:
+def _spread(c_out: int) -> list[Config]:
     """For a decoder's last layer."""
-    n = 32 if c_out <= 8 else 64
-    tiles = [(4, n, 0, 32, 4), (6 if n == 32 else 3, n, 0, 32, 3)]
+    tiles = [(6, 32, 0, 32, 3), (7, 32, 0, 32, 3), (5, 32, 0, 32, 4)] if c_out <= 8 else [(4, 64, 0, 32, 4)]
     return table(GLUON_TILE, tiles, GLUON=1, SPREAD=1) if c_out <= 16 else []

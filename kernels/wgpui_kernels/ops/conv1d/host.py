@@ -39,7 +39,7 @@ def candidates(target: Target, *args: Any) -> list[Config]:
     if c_out > 2 or taps > 16 or c_in > 256 or phases > 1 or call.stride > 1 or call.x.dtype == torch.float32:
         return plain
     n, k = max(16, c_out * power_of_two(taps)), max(16, power_of_two(c_in))
-    return table(TILE, [(128, n, k, 4, 1), (64, n, k, 4, 1), (128, n, k, 8, 1)], NARROW=1) + plain
+    return table(TILE, [(128, n, k, 4, 1), (64, n, k, 4, 1)], NARROW=1) + plain
 
 
 def prepare(config: Config, *args: Any) -> tuple[Tensor, list[Launch]]:

@@ -73,5 +73,6 @@ def add_and_norm(
         tl.store(normed_ptr + offsets, x.to(normed_ptr.dtype.element_ty), mask)
         if values_ptr is not None:
             scale = scale_for(tl.max(tl.where(mask, tl.abs(x), 0.0), 1), values_ptr)
-            tl.store(values_ptr + offsets, rounded(x * (1.0 / scale)[:, None], values_ptr), mask)
+            narrow = tl.max_contiguous(token[:, None] * WIDTH + column[None, :], (1, 8))  # as in `quantise_rows`
+            tl.store(values_ptr + narrow, rounded(x * (1.0 / scale)[:, None], values_ptr), mask)
             tl.store(scales_ptr + token, scale, token < tokens)
