@@ -75,5 +75,5 @@ def row_reusing(c_in: int, c_out: int) -> list[Config]:
 
 def _spread(c_out: int) -> list[Config]:
     """For a decoder's last layer."""
-    tiles = [(6, 32, 0, 32, 3), (7, 32, 0, 32, 3), (5, 32, 0, 32, 4)] if c_out <= 8 else [(4, 64, 0, 32, 4)]
+    tiles = [(6, 32, 0, 32, 3), (5, 32, 0, 32, 4)] if c_out <= 8 else [(4, 64, 0, 32, 4)]
     return table(GLUON_TILE, tiles, GLUON=1, SPREAD=1) if c_out <= 16 else []

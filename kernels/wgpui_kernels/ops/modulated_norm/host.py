@@ -10,7 +10,7 @@ from wgpui_kernels.ops.layout import aligned, ceil_div, dense, dense_or_none, em
 from wgpui_kernels.ops.modulated_norm import split_arguments
 from wgpui_kernels.ops.modulated_norm.kernel import add_and_norm
 from wgpui_kernels.ops.quantise import blank_rows
-from wgpui_kernels.ops.tiles import distinct, row_candidates, too_wide
+from wgpui_kernels.ops.tiles import row_candidates, too_wide
 from wgpui_kernels.targets import Target
 
 
@@ -23,10 +23,7 @@ def reservation(target: Target, large: bool, *args: Any) -> None:
 
 
 def candidates(target: Target, x: Tensor, *rest: Any) -> list[Config]:
-    configs = row_candidates(x.shape[-1])
-    if len(split_arguments(rest[1:])[1]) > 6:  # rounding takes a third reduction, and one warp needs no barrier for any
-        configs.append({"ROWS": configs[0]["ROWS"], "num_warps": max(1, configs[0]["num_warps"] // 2)})
-    return distinct(configs)
+    return row_candidates(x.shape[-1])
 
 
 def prepare(config: Config, x: Tensor, rows: Tensor | None, *rest: Any) -> tuple[Any, list[Launch]]:
