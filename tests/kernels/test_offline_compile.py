@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from wgpui_kernels import declared_ops
+from wgpui_kernels.offline import abandons_a_barrier
 
 pytest.importorskip("triton")
 
@@ -38,3 +39,11 @@ print(*offline.faults(tiny, op, op.benchmarks["Wan 1.3B projection"], torch.bflo
     done = without_interpreter("-c", program)
     assert "bytes of shared memory" in done.stdout, done.stderr
     assert "compiles again" in done.stdout
+
+
+@pytest.mark.parametrize(("operands", "abandoned"), [("%full, %free", False), ("%full, %free_1", True)])
+def test_a_barrier_that_no_warp_group_gets_is_noticed(operands, abandoned):
+    allocation = "ttg.local_alloc : () -> !ttg.memdesc<1x1xi64, #shared, #smem, mutable>"
+    assert (
+        abandons_a_barrier(f"%full = {allocation}\n%free = {allocation}\nttg.warp_specialize({operands})") is abandoned
+    )
