@@ -96,6 +96,7 @@ def main() -> int:
     options = parser.parse_args()
     failed = False
     for target in options.targets:
+        torch.backends.cudnn.allow_tf32 = not target.startswith("gfx")  # as `tf32_switches` is there
         for dtype in options.dtypes:
             for name in [name for name in options.ops if ops[name].module(options.family)]:
                 for label, case in list(ops[name].benchmarks.items())[: options.cases]:

@@ -9,6 +9,7 @@ import wgpui_kernels as kernels
 from support.kernel_checks import DEVICE
 from wgpui_kernels import choice, targets, tuner
 from wgpui_kernels.ops.conv import conv, host, pack_filter
+from wgpui_kernels.ops.layout import tf32_switches
 
 triton = pytest.importorskip("triton")
 
@@ -52,3 +53,9 @@ def test_a_slow_conv3d_loses_its_default_to_the_candidate_that_fits_in_shared_me
     (result,) = kernels.tune(convolve).results
     assert ["shared memory" in (one.rejected or "") for one in result.candidates[:3]] == [False, False, True]
     assert convolved("auto").family == result.family == "triton"
+
+
+def test_an_amd_card_is_never_asked_for_tf32(monkeypatch):
+    assert any(tf32_switches())  # cuDNN's is on by default
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert not any(tf32_switches())

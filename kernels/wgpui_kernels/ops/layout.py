@@ -70,6 +70,8 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 def tf32_switches() -> tuple[bool, bool]:
     """Whether PyTorch lets fp32 matrix products, and fp32 convolutions, run in TF32."""
+    if torch.version.hip:  # Triton has no TF32 for Radeon cards, and would fail to compile
+        return False, False
     backends: Any = torch.backends
     return backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.conv.fp32_precision == "tf32"
 
