@@ -132,9 +132,10 @@ def test_a_broken_library_is_rejected_and_set_aside_alone(library, tune):
     assert list(kernels.set_aside()) == [("l2_norm", "other")]
     dispatch.reset()
     assert all("its_missing_dependency" in candidate.rejected for candidate in tune(2.0, 1.0).candidates[2:])
-    family, reason = after_a_restart("other")
-    assert family == "triton"
-    assert ("set aside" if ON_GPU else "tuning rejected every Other") in reason  # a GPU also compiles the untuned size
+    reason = "tuning rejected every Other candidate"
+    if ON_GPU:  # which also compiles the untuned size
+        reason = "set aside after it failed with ModuleNotFoundError: No module named 'its_missing_dependency'"
+    assert after_a_restart("other") == ("triton", reason)
 
 
 @pytest.mark.parametrize(

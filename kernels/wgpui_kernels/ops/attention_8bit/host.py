@@ -69,7 +69,8 @@ def _rounding(value_dtype: torch.dtype, block_d: int, *args: Any) -> tuple[tuple
     for_keys = constants | {"IS_KEY": 1, "ROWS": keys}
     for_queries = constants | {"IS_KEY": 0, "ROWS": QUERY_ROWS}
     q8, k8, v8, q_scales, k_scales, ranges = operands
-    programs, query_programs = (batch * heads * blocks * keys // rows for rows in (keys, QUERY_ROWS))
+    programs = batch * heads * blocks
+    query_programs = programs * (keys // QUERY_ROWS)
     return operands, [
         *launches,
         Launch(sum_heads, batch * heads * shares, (k, v, k_weight, sums, shares, *shared), constants),

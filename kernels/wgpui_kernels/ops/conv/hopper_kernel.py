@@ -62,8 +62,10 @@ def _shape(
     block_k: int,
     spread: int,
 ) -> Shape:
-    tiles = -(-c_out // (block_n + tail_n)), -(-c_in // block_k), spread, 3 - 2 * spread, TILE_W.value - 2 * spread
-    return Shape(*map(gl.constexpr, (c_out, taps_t, relu, repeat_ends, rows, block_n, tail_n, block_k, *tiles)))
+    tiles = -(-c_out // (block_n + tail_n)), -(-c_in // block_k)
+    steps_w, stride_w = (1, TILE_W.value - 2) if spread else (3, TILE_W.value)
+    values = c_out, taps_t, relu, repeat_ends, rows, block_n, tail_n, block_k, *tiles, spread, steps_w, stride_w
+    return Shape(*map(gl.constexpr, values))
 
 
 @gluon.jit
